@@ -36,7 +36,6 @@ _LONGEST_DELAY = 1.0
 _OVERLOAD_DELAY = 0.25
 _WARNING_INTERVAL = 30.0
 _BATCH_BYTES = 1 << 20
-_HANDOVER_CALLS = 32
 
 _Outbox: TypeAlias = SimpleQueue[bytes | None]
 
@@ -89,9 +88,6 @@ class Connection:
             if self._outbox is not None:
                 call.sent = True
                 self._outbox.put(frame)
-        if (outbox := self._outbox) is not None and outbox.qsize() == _HANDOVER_CALLS:
-            # Let the sender have the interpreter, so that the server works while more are made.
-            time.sleep(0)
         return call_id
 
     def cancel(self, call_id: int) -> None:

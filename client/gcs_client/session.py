@@ -153,12 +153,12 @@ class Session:
             )
             return self.convert(request, pb.CreatePlacementGroupsResponse, adopt)
 
-    def abandon(self, creation: Future[list[GroupView]]) -> None:
+    def abandon(self, creation: Future[list[GroupView]], place: slice = slice(None)) -> None:
         """Remove groups whose creator stopped waiting, since nobody has a handle to them."""
 
         def remove(_: object) -> None:
             if creation.exception() is None:
-                self.remove(view.id for view in creation.result())
+                self.remove(view.id for view in creation.result()[place])
 
         creation.add_done_callback(remove)
 

@@ -1,6 +1,5 @@
-"""The Python API's own behaviour: batches, threads, asyncio, pickling and fork."""
+"""The Python API's own behaviour: batches, threads, pickling and fork."""
 
-import asyncio
 import copy
 import logging
 import os
@@ -12,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 import gcs_client
-from gcs_client import AlreadyExists, GroupRemoved, PermissionDenied, handle
+from gcs_client import AlreadyExists, PermissionDenied, handle
 from gcs_protos.trust import Token
 from tests.waiting import eventually
 
@@ -99,43 +98,6 @@ def test_a_wait_that_lasts_logs_why(client, caplog, monkeypatch):
         assert not group.wait(0.05)
         eventually(lambda: "fits no present set of nodes" in caplog.text)
     assert "patient" in caplog.text
-
-
-def test_the_asyncio_api(gcs_cluster):
-    big = gcs_cluster.add_node({"CPU": 8}, simulated=True)
-
-    async def main():
-        async with gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token) as client:
-            group = await client.placement_group(**BIG_OR_SMALL, name="a")
-            assert (await group.ready()).option_index == 0
-            placements = group.placements()
-            assert (await anext(placements)).option_index == 0
-            big.kill()
-            assert (await group.table()).state == gcs_client.PlacementGroupTableData.RESCHEDULING
-            assert not await group.wait(0.01)
-            assert len(await client.pending_resource_requests()) == 1
-            gcs_cluster.add_nodes(4, {"CPU": 2}, simulated=True)
-            assert (await anext(placements)).option_index == 1
-            assert await client.list_placement_groups() == [await client.get_placement_group("a")]
-            await client.remove_placement_group(group)
-            assert [placement async for placement in placements] == []
-            with pytest.raises(GroupRemoved):
-                await group.wait()
-
-    asyncio.run(main())
-
-
-def test_a_cancelled_creation_leaves_no_group_behind(gcs_cluster):
-    async def main():
-        client = await gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)
-        creating = asyncio.create_task(client.placement_group([{"CPU": 1}], name="dropped"))
-        asyncio.get_running_loop().call_soon(creating.cancel)
-        await asyncio.wait([creating])
-        marker = await client.placement_group([{"CPU": 1}])
-        eventually(lambda: gcs_cluster.client().list_placement_groups() == [marker])
-        await client.close()
-
-    asyncio.run(main())
 
 
 def test_a_pickled_handle_validates_in_another_process_without_any_connection(gcs_cluster, client):

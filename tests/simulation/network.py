@@ -120,6 +120,6 @@ class Line(Connection):
         simulation = self._simulation
         if simulation.daemon.process.alive and simulation.timeline.now >= self.partitioned_until:
             self.stream = Stream(simulation, self)
-            self._resume(SimpleNamespace(put=self.stream.send, qsize=lambda: 0))
+            self._resume(SimpleNamespace(put=self.stream.send))
         else:
             self.broken()

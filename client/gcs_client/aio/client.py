@@ -1,12 +1,13 @@
 """The asyncio client."""
 
 import asyncio
+from asyncio import wrap_future
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from gcs_client import tokens
-from gcs_client.aio.futures import wrap_future
 from gcs_client.aio.group import PlacementGroup
+from gcs_client.aio.sharing import Sharing
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, ids_of
@@ -37,6 +38,7 @@ class Client:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._sharing = Sharing()
 
     async def placement_group(
         self,
@@ -59,7 +61,7 @@ class Client:
         await self.remove_placement_groups([group_or_id])
 
     async def remove_placement_groups(self, groups: Iterable[GroupHandle | str]) -> None:
-        await wrap_future(self.session.remove(ids_of(groups)))
+        await self._sharing.write(self.session.remove, ids_of(groups))
 
     async def get_placement_group(self, name_or_id: str) -> PlacementGroup:
         return PlacementGroup(self.session, await wrap_future(self.session.get(name_or_id)))
@@ -123,11 +125,6 @@ class Client:
     async def _create(self, specs: Sequence[PlacementGroupSpec]) -> list[PlacementGroup]:
         if not specs:
             return []
-        creation = self.session.create(specs)
-        try:
-            views = await wrap_future(creation)
-        except asyncio.CancelledError:
-            self.session.abandon(creation)
-            raise
+        views, place = await self._sharing.write(self.session.create, specs, self.session.abandon)
         burst.note_creation()
-        return [PlacementGroup(self.session, view) for view in views]
+        return [PlacementGroup(self.session, view) for view in views[place]]

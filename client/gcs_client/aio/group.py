@@ -2,13 +2,13 @@
 
 import asyncio
 import weakref
+from asyncio import wrap_future
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from gcs_client.aio.futures import wrap_future
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
@@ -30,7 +30,7 @@ class PlacementGroup(GroupHandle):
 
     def ready(self) -> asyncio.Future[Placement]:
         """A future of the placement. It fails with `GroupRemoved` if the group is removed."""
-        return asyncio.wrap_future(self._ready(Future()))
+        return wrap_future(self._ready(Future()))
 
     async def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Wait until the group is placed, and return False if that takes too long."""
@@ -80,7 +80,7 @@ class PlacementGroup(GroupHandle):
         gang = self._gang(spec)
         # A run may last for days, so it does not take one of the loop's few threads.
         thread = ThreadPoolExecutor(1, "gcs-run")
-        running = asyncio.wrap_future(thread.submit(gang.run))
+        running = wrap_future(thread.submit(gang.run))
         thread.shutdown(wait=False)
         try:
             return await asyncio.shield(running)

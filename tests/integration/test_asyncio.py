@@ -1,0 +1,173 @@
+"""The asyncio client, and the requests that its concurrent calls share."""
+
+import asyncio
+import gc
+import logging
+
+import pytest
+
+import gcs_client
+from gcs_client import AlreadyExists, ClientClosed, GroupRemoved, InvalidArgument, PermissionDenied
+from gcs_protos import limits
+from tests.waiting import eventually
+
+BIG_OR_SMALL = {"bundles": [{"CPU": 8}], "fallback_options": [{"bundles": [{"CPU": 2}] * 4}]}
+ONE = [{"CPU": 1}]
+
+
+@pytest.fixture
+def with_client(gcs_cluster, caplog):
+    """Runs a coroutine function with a client, and fails if asyncio has anything to report."""
+
+    def run(work, token=gcs_cluster.token):
+        async def main():
+            async with gcs_client.aio.connect(gcs_cluster.address, token=token) as client:
+                return await work(client)
+
+        with caplog.at_level(logging.WARNING, "asyncio"):
+            asyncio.run(main())
+            gc.collect()
+        assert not caplog.records
+
+    return run
+
+
+def outcomes(*calls):
+    return asyncio.gather(*calls, return_exceptions=True)
+
+
+def requests_for(method, cluster):
+    return (cluster.log_dir / "daemon.log").read_text().count(f"method='{method}'")
+
+
+def test_the_asyncio_api(gcs_cluster):
+    big = gcs_cluster.add_node({"CPU": 8}, simulated=True)
+
+    async def main():
+        async with gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token) as client:
+            group = await client.placement_group(**BIG_OR_SMALL, name="a")
+            assert (await group.ready()).option_index == 0
+            placements = group.placements()
+            assert (await anext(placements)).option_index == 0
+            big.kill()
+            assert (await group.table()).state == gcs_client.PlacementGroupTableData.RESCHEDULING
+            assert not await group.wait(0.01)
+            assert len(await client.pending_resource_requests()) == 1
+            gcs_cluster.add_nodes(4, {"CPU": 2}, simulated=True)
+            assert (await anext(placements)).option_index == 1
+            assert await client.list_placement_groups() == [await client.get_placement_group("a")]
+            await client.remove_placement_group(group)
+            assert [placement async for placement in placements] == []
+            with pytest.raises(GroupRemoved):
+                await group.wait()
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_creation_leaves_no_group_behind(gcs_cluster):
+    async def main():
+        client = await gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)
+        creating = asyncio.create_task(client.placement_group([{"CPU": 1}], name="dropped"))
+        asyncio.get_running_loop().call_soon(creating.cancel)
+        await asyncio.wait([creating])
+        marker = await client.placement_group([{"CPU": 1}])
+        eventually(lambda: gcs_cluster.client().list_placement_groups() == [marker])
+        await client.close()
+
+    asyncio.run(main())
+
+
+def test_concurrent_calls_share_requests_and_each_gets_its_own_groups(gcs_cluster, with_client):
+    names = [f"g{index}" for index in range(120)]
+
+    async def work(client):
+        *singles, pair, detached = await asyncio.gather(
+            *(client.placement_group(ONE, name=name) for name in names),
+            client.placement_groups([{"bundles": ONE, "name": name} for name in "ab"]),
+            client.placement_group(ONE, name="stays", lifetime="detached"),
+        )
+        assert [group.name for group in (*singles, *pair, detached)] == [*names, *"ab", "stays"]
+        assert await client.list_placement_groups() == [*singles, *pair, detached]
+        await asyncio.gather(*map(client.remove_placement_group, singles))
+        assert await client.list_placement_groups() == [*pair, detached]
+
+    with_client(work)
+    assert [group.name for group in gcs_cluster.client().list_placement_groups()] == ["stays"]
+    assert requests_for("CreatePlacementGroups", gcs_cluster) == 3
+    assert requests_for("RemovePlacementGroups", gcs_cluster) == 3
+
+
+def test_a_refusal_reaches_only_the_call_at_fault(with_client):
+    async def work(client):
+        first, again, batch, last = await outcomes(
+            client.placement_group(ONE, name="a"),
+            client.placement_group(ONE, name="a"),
+            client.placement_groups([{"bundles": ONE, "name": name} for name in "ba"]),
+            client.placement_group(ONE, name="c"),
+        )
+        assert (type(again), type(batch)) == (AlreadyExists, AlreadyExists)
+        assert await client.list_placement_groups() == [first, last]
+
+        removed, bad = await outcomes(*map(client.remove_placement_group, [first, "no id"]))
+        assert (removed, type(bad)) == (None, InvalidArgument)
+        assert str(bad).startswith("placement_group_ids[0]: 'no id' is not")
+        assert await client.list_placement_groups() == [last]
+
+    with_client(work)
+
+
+def test_another_namespaces_group_does_not_spoil_a_users_removal(client, with_client):
+    foreign = client.placement_group(ONE)
+
+    async def work(user):
+        own = await user.placement_group(ONE)
+        refused, removed = await outcomes(*map(user.remove_placement_group, [foreign.id, own]))
+        assert (type(refused), removed) == (PermissionDenied, None)
+        assert await user.list_placement_groups() == []
+
+    with_client(work, client.create_token("ada", "user", namespace="lab"))
+    assert client.list_placement_groups() == [foreign]
+
+
+def test_calls_that_are_too_large_only_together_all_succeed(with_client):
+    metadata = {f"k{n}": "v" * limits.METADATA_VALUE_BYTES for n in range(limits.METADATA_ENTRIES)}
+    heavy = {"option_metadata": metadata, "fallback_options": [{"metadata": metadata}] * 15}
+
+    async def work(client):
+        groups = await asyncio.gather(*(client.placement_group(ONE, **heavy) for _ in range(5)))
+        assert len(set(groups)) == 5
+
+    with_client(work)
+
+
+def test_calls_of_different_kinds_keep_their_order(with_client):
+    async def work(client):
+        old = await client.placement_group(ONE, name="a")
+        other, _, new = await asyncio.gather(
+            client.placement_group(ONE),
+            client.remove_placement_group(old),
+            client.placement_group(ONE, name="a"),
+        )
+        assert await client.list_placement_groups() == [other, new]
+
+    with_client(work)
+
+
+def test_cancelling_one_of_several_creations_removes_only_its_group(client, with_client):
+    async def work(own):
+        tasks = [asyncio.create_task(own.placement_group(ONE, name=name)) for name in "abc"]
+        asyncio.get_running_loop().call_soon(tasks[1].cancel)
+        first, cancelled, last = await outcomes(*tasks)
+        assert isinstance(cancelled, asyncio.CancelledError)
+        eventually(lambda: client.list_placement_groups() == [first, last])
+
+    with_client(work)
+
+
+def test_every_call_learns_that_the_client_is_closed(with_client):
+    async def work(client):
+        await client.close()
+        failures = await outcomes(*(client.placement_group(ONE) for _ in range(3)))
+        assert list(map(type, failures)) == [ClientClosed] * 3
+
+    with_client(work)

@@ -166,7 +166,7 @@ class GroupService:
 
     def end_lease(self, call: Call, request: pb.EndLeaseRequest) -> None:
         cause = "the client that created it was closed"
-        end = partial(self._leases.end, _lease_of(call, request.lease_id), cause)
+        end = self._leases.ending(_lease_of(call, request.lease_id), cause)
         self._loop.write(call, request, request.request_id, end, lambda _: pb.EndLeaseResponse())
 
     def pause_placement_group(self, call: Call, request: pb.PausePlacementGroupRequest) -> None:

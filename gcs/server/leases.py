@@ -1,15 +1,14 @@
 """Ties groups to the clients that made them."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import structlog
 
-from gcs.core import Scheduler
 from gcs.server import clock
 from gcs.server.access import Call
-from gcs.server.loop import Observer
+from gcs.server.loop import Loop, Observer, Unfinished
 from gcs.server.settings import Settings
 from gcs.server.state import Commit
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -17,6 +16,7 @@ from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 log = structlog.get_logger()
 
 _KEEPALIVE_SECONDS = 10.0
+_REMOVALS_PER_TURN = 500
 
 
 def keepalive_options(settings: Settings) -> dict[str, int]:
@@ -42,8 +42,9 @@ class _Absence(NamedTuple):
 class Leases(Observer):
     """A lease lives while a stream holds it, and for a while after. It is stored in its groups."""
 
-    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
-        self._scheduler = scheduler
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self._loop = loop
+        self._scheduler = scheduler = loop.state.scheduler
         self._settings = settings
         self._groups: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._holders: defaultdict[str, set[Call]] = defaultdict(set)
@@ -76,11 +77,21 @@ class Leases(Observer):
         if lease_id not in self._holders:
             self._miss(lease_id)
 
-    def end(self, lease_id: str, cause: str) -> None:
-        """Remove a lease's groups."""
-        self._absent.pop(lease_id, None)
-        for group_id in self._groups.pop(lease_id, ()):
-            self._scheduler.remove(group_id, cause)
+    def ending(self, lease_id: str, cause: str) -> Callable[[], None]:
+        """An event that removes the groups which a lease has when it is first run."""
+        doomed: list[str] = []
+
+        def end() -> None:
+            if not doomed:
+                self._absent.pop(lease_id, None)
+                # Those that wait go first, or they would be given what the others free.
+                doomed.extend(sorted(self.groups(lease_id), key=self._waits))
+            for _ in range(min(len(doomed), _REMOVALS_PER_TURN)):
+                self._scheduler.remove(doomed.pop(), cause)
+            if doomed:
+                raise Unfinished
+
+        return end
 
     def committed(self, commit: Commit) -> None:
         for group, _, _ in commit.groups:
@@ -94,10 +105,16 @@ class Leases(Observer):
             if now - since > allowance:
                 if count := len(self.groups(lease_id)):
                     log.info("a lease expired", groups=count)
-                self.end(lease_id, "its lease expired: the client that created it went away")
+                del self._absent[lease_id]
+                cause = "its lease expired: the client that created it went away"
+                self._loop.submit(self.ending(lease_id, cause))
 
     def excuse_stall(self, now: float) -> None:
         self._absent = {key: absence._replace(since=now) for key, absence in self._absent.items()}
+
+    def _waits(self, group_id: str) -> bool:
+        group = self._scheduler.groups.get(group_id)
+        return group is not None and group.want is not None
 
     def _miss(self, lease_id: str) -> None:
         if lease_id in self._groups:

@@ -30,6 +30,10 @@ Event: TypeAlias = Callable[[], Reply | None]
 """Changes the state, or raises a `GcsError` and changes nothing."""
 
 
+class Unfinished(Exception):
+    """Raised by an event that has done a slice of its work. It is run again in the next turn."""
+
+
 class Observer:
     """A part of the daemon that follows commits and the passing of time."""
 
@@ -64,6 +68,7 @@ class Loop:
         """Fails with whatever spoiled a turn, after which the state must not be used."""
         self._tick_seconds = tick_seconds
         self._queue: deque[_Queued] = deque()
+        self._unfinished: list[_Queued] = []
         self._replies: list[Reply] = []
         self._due = False
         self._timer: asyncio.TimerHandle | None = None
@@ -145,11 +150,12 @@ class Loop:
                 observer.committed(commit)
             self.applied.clear()
             self._replies = [reply for reply in self._replies if not reply()]
-            if decisions.busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
+            busy = decisions.busy or self._unfinished
+            if busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
                 # With no gap between turns, a stream is read only one message a turn.
                 self._due = True
                 self._asyncio.call_later(min(took / 4, _BREATH_SECONDS), self._turn)
-            elif decisions.busy or self._queue:
+            elif busy or self._queue:
                 self._wake()
             self._set_timer()
         except Exception as error:
@@ -177,6 +183,8 @@ class Loop:
     def _decide(self, until: float) -> Decisions:
         """Run the queued events that there is time for, and step the scheduler."""
         taken: list[_Queued] = []
+        self._queue += self._unfinished
+        self._unfinished.clear()
         try:
             while self._queue and not (taken and clock.now() > until):
                 taken.append(self._queue.popleft())
@@ -192,6 +200,9 @@ class Loop:
     def _run(self, event: Event, call: Call | None) -> None:
         try:
             reply = event()
+        except Unfinished:
+            self._unfinished.append(_Queued(event, call))
+            return
         except GcsError as error:
             if call is None:
                 raise

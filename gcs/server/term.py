@@ -55,7 +55,7 @@ class Term:
     ) -> None:
         state = State(store, settings, clock.now())
         loop = Loop(state, min(_LONGEST_TICK, settings.node_timeout / 10), self.fail)
-        leases = Leases(state.scheduler, settings)
+        leases = Leases(loop, settings)
         agents = Agents(loop, identity, settings.node_timeout)
         watches, listings = Watches(state, settings.watch_window), Listings()
         polls = Polls(state, identity.cluster_id)

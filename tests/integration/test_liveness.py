@@ -93,6 +93,19 @@ def test_closing_a_client_removes_its_groups_but_not_detached_ones(gcs_cluster, 
     assert names(gcs_cluster) == ["kept"]
 
 
+def test_a_large_lease_ends_in_slices_and_its_waiting_groups_are_never_placed(gcs_cluster, client):
+    gcs_cluster.add_node({"CPU": 700}, simulated=True)
+    placed = client.placement_groups([{"bundles": [{"CPU": 1}]}] * 700)
+    waiting = client.placement_groups([{"bundles": [{"CPU": 1}]}] * 700)
+    assert all(group.wait() for group in placed)
+    client.close()
+    assert names(gcs_cluster) == []
+    reader = gcs_cluster.client()
+    tables = [reader.get_placement_group(group.id).table() for group in waiting]
+    assert {table.epoch for table in tables} == {0}
+    assert len({table.revision for table in tables}) == 2
+
+
 def test_a_program_that_exits_without_closing_ends_its_lease(gcs_cluster):
     with owner(gcs_cluster) as (process, group):
         process.stdin.close()

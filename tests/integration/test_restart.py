@@ -76,6 +76,18 @@ def test_a_request_id_outlasts_a_restart_and_cannot_be_reused(gcs_cluster, stubs
         create(namespace="other")
 
 
+def test_the_end_of_a_lease_that_a_restart_cut_short_is_finished_by_its_retry(gcs_cluster, client):
+    client.placement_groups([{"bundles": [{"CPU": 1}]}] * 20_000)
+    *_, first_to_go = client.list_placement_groups()
+    ending = pb.EndLeaseRequest(request_id="end", lease_id=first_to_go.table().lease_id)
+    ended = client.session.call(ending, pb.EndLeaseResponse)
+    with pytest.raises(GroupRemoved):
+        first_to_go.wait(60)
+    restart(gcs_cluster)
+    ended.result(60)
+    assert client.list_placement_groups() == []
+
+
 def test_a_call_gives_up_with_the_cause_once_its_timeout_has_passed(gcs_cluster):
     client = gcs_cluster.client(timeout=2)
     gcs_cluster.kill_daemon()

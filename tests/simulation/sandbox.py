@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from gcs.core import dispatch, ledger, shapes
+from gcs.server import leases
 from gcs_client import connection
 
 
@@ -61,3 +62,4 @@ def _slow_down(stack):
     stack.enter_context(patch.object(shapes, "search", slow))
     stack.enter_context(patch.multiple(dispatch, _SLICES_IN_TURN=1, _STEP=70))
     stack.enter_context(patch.object(ledger, "_TOLD_PER_STEP", 1))
+    stack.enter_context(patch.object(leases, "_REMOVALS_PER_TURN", 1))

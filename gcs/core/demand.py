@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from gcs.core.group import Group, Placement
 from gcs.core.ledger import Ledger
 from gcs.core.placement import repair_constraints
-from gcs.core.wants import Fixed, Kind, Want, drained_nodes
+from gcs.core.wants import Fixed, Kind, drained_nodes
 from gcs_protos.requirements import Requirements
 from gcs_protos.v1.demand_pb2 import GangResourceRequest, MissingBundles
 
@@ -19,41 +19,28 @@ class Demand:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._options: WeakKeyDictionary[Requirements, bytes] = WeakKeyDictionary()
-        self._parts: dict[str, tuple[Want, bytes, bytes, float]] = {}
 
     def encode(self, groups: Iterable[Group], now: float) -> list[bytes]:
         """A serialized `GangResourceRequest` for each group."""
-        known, self._parts = self._parts, {}
         requests = []
         for group in groups:
-            parts = known.get(group.id)
-            if parts is None or parts[0] is not group.want:
-                parts = self._encode_parts(group)
-            _, request, options, since = self._parts[group.id] = parts
-            requests.append(request + _encode_status(now - since, group.infeasible) + options)
+            request, since = group.demand = group.demand or self._encode_lasting(group)
+            requests.append(request + _encode_status(now - since, group.infeasible))
         return requests
 
-    def _encode_parts(self, group: Group) -> tuple[Want, bytes, bytes, float]:
+    def _encode_lasting(self, group: Group) -> tuple[bytes, float]:
         want, placement, requirements = group.want, group.placement, group.requirements
         assert want
-        request = GangResourceRequest(
-            placement_group_id=group.id,
-            kind=GangResourceRequest.NEW,
-            priority=group.policy.priority,
-            allowed_options=want.allowed,
-            name=group.name,
-            namespace=group.namespace,
-            claimed=want.claimed,
-        )
+        request = GangResourceRequest(placement_group_id=group.id, name=group.name)
+        allowed, since = want.allowed, group.waiting_since
         if placement:
             request.active_option_index = placement.option_index
             for index, slot in enumerate(placement.slots):
                 if slot:
                     request.held.add(bundle_index=index, node_id=slot.node_id, devices=slot.devices)
-        since = group.waiting_since
         if placement and want.fixed:
             request.kind, request.may_move = GangResourceRequest.REPAIR, bool(want.allowed)
-            request.allowed_options[:] = sorted({placement.option_index, *want.allowed})
+            allowed = tuple(sorted({placement.option_index, *allowed}))
             request.missing.CopyFrom(self._missing(placement, want.fixed))
         if placement and want.kind is Kind.UPGRADE:
             request.kind, since = GangResourceRequest.UPGRADE, placement.time
@@ -63,7 +50,8 @@ class Demand:
         if (options := self._options.get(requirements)) is None:
             listed = GangResourceRequest(options=[o.to_proto() for o in requirements.options])
             options = self._options[requirements] = listed.SerializeToString()
-        return want, request.SerializeToString(), options, since
+        usual = _encode_usual(group.policy.priority, allowed, group.namespace, want.claimed)
+        return usual + request.SerializeToString() + options, since
 
     def _missing(self, placement: Placement, fixed: Fixed) -> MissingBundles:
         cluster, option = self._ledger.cluster, placement.option
@@ -74,6 +62,18 @@ class Demand:
             bundle_indexes=indexes,
             constraints=repair_constraints(cluster, option, kept),
         )
+
+
+@lru_cache(maxsize=256)
+def _encode_usual(priority: int, allowed: tuple[int, ...], namespace: str, claimed: bool) -> bytes:
+    """What many groups have in common. A later part may override the kind."""
+    return GangResourceRequest(
+        kind=GangResourceRequest.NEW,
+        priority=priority,
+        allowed_options=allowed,
+        namespace=namespace,
+        claimed=claimed,
+    ).SerializeToString()
 
 
 @lru_cache(maxsize=16)

@@ -181,6 +181,7 @@ class Group:
         "cleared_time",
         "confirm_by",
         "create_time",
+        "demand",
         "displaced",
         "epoch",
         "evictor",
@@ -229,6 +230,8 @@ class Group:
         self.answered = False
         """Whether the scheduler has given its first answer since the creation or resume."""
         self.want: Want | None = None
+        self.demand: tuple[bytes, float] | None = None
+        """The lasting part of its `GangResourceRequest` for this want, and when its wait began."""
         self.outlook = UNREPORTED
         self.evictor: Group | None = None
         """The group whose claim counts on this one leaving."""
@@ -283,29 +286,51 @@ class Group:
                 sequence=self.sequence,
                 create_time=self.create_time,
             ).SerializeToString()
-        status = Record(
-            state=self.state,
-            epoch=self.epoch,
-            waiting_since=self.waiting_since,
-            patient_since=self.patient_since,
+        status = _encode_status(
+            self.state,
+            self.epoch,
+            self.waiting_since,
+            self.patient_since,
+            self.removal_cause or "",
+            self.infeasible,
+            self.displaced,
+            self.pause_requested,
         )
-        if self.removal_cause:
-            status.removal_cause = self.removal_cause
-        if self.infeasible or self.displaced or self.pause_requested:
-            status.infeasible = self.infeasible
-            status.displaced = self.displaced
-            status.pause_requested = self.pause_requested
-        if self.last_notice_id or self.claim:
-            self._write_moves(status)
         placement = self.placement.encode(self.id) if self.placement else b""
-        parts = (self._identity, self.requirements.encoded, placement, status.SerializeToString())
-        return b"".join(parts) + self.history
+        moves = self._encode_moves() if self.last_notice_id or self.claim else b""
+        return b"".join(
+            (self._identity, self.requirements.encoded, placement, status, moves, self.history)
+        )
 
-    def _write_moves(self, status: Record) -> None:
-        status.last_notice_id = self.last_notice_id
-        status.recent_upgrades = self.recent_upgrades
-        status.next_upgrade_time = self.next_upgrade_time
-        if self.notice:
-            status.notice.CopyFrom(self.notice)
-        if self.claim:
-            status.planned_move.CopyFrom(self.claim.to_proto())
+    def _encode_moves(self) -> bytes:
+        return Record(
+            last_notice_id=self.last_notice_id,
+            recent_upgrades=self.recent_upgrades,
+            next_upgrade_time=self.next_upgrade_time,
+            notice=self.notice,
+            planned_move=self.claim.to_proto() if self.claim else None,
+        ).SerializeToString()
+
+
+# The groups of one batch share their times, and so most of their statuses.
+@lru_cache(maxsize=64)
+def _encode_status(
+    state: State,
+    epoch: int,
+    waiting_since: float,
+    patient_since: float,
+    removal_cause: str,
+    infeasible: bool,
+    displaced: bool,
+    pause_requested: bool,
+) -> bytes:
+    return Record(
+        state=state,
+        epoch=epoch,
+        waiting_since=waiting_since,
+        patient_since=patient_since,
+        removal_cause=removal_cause,
+        infeasible=infeasible,
+        displaced=displaced,
+        pause_requested=pause_requested,
+    ).SerializeToString()

@@ -85,7 +85,7 @@ class Queue:
             self.overdue.pop(group, None)
             if line := self.line_of.pop(group, None):
                 self._leave(line, old.turn)
-        group.want = want
+        group.want, group.demand = want, None
         self._ledger.unstored_changes += 1
         if want:
             insort(self.turns, want.turn)

@@ -32,8 +32,12 @@ class Room(NamedTuple):
 
 def measure(problem: Problem, bundle: Bundle, count: int, allowed: Mask) -> Room:
     """Find the room for up to `count` copies, from the nodes up to the whole cluster."""
-    strategies = problem.strategies
     rows = problem.table.fitting(bundle, problem.compatible(allowed))
+    return _room_in(problem, bundle, count, rows)
+
+
+def _room_in(problem: Problem, bundle: Bundle, count: int, rows: Ints) -> Room:
+    strategies = problem.strategies
     if count == 1 or not len(rows) or strategies[-1] == STRICT_SPREAD:
         by_depth = [np.ones(len(rows), np.int64)]
     else:
@@ -54,12 +58,17 @@ def lay_out(
 
     `bias` is added to the packing policy's cost of each row.
     """
-    rows, rooms, total = measure(problem, bundle, count, allowed)
-    if total < count:
+    rows = problem.table.fitting(bundle, problem.compatible(allowed))
+    if not len(rows):
         return None
     costs = [problem.packing.costs(bundle, rows)]
     if bias is not None:
         costs[0] += bias[rows]
+    if count == 1 and problem.load is None and not problem.domains:
+        return [(rows.item(costs[0].argmin()), 1)]  # No strategy has anything to say.
+    _, rooms, total = _room_in(problem, bundle, count, rows)
+    if total < count:
+        return None
     deepest = len(rooms)
     for depth in range(deepest - 1, 0, -1):
         costs.insert(0, _domain_costs(problem, depth, count, Room(rows, rooms, total), costs[0]))

@@ -19,7 +19,8 @@ from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
 _HEARTBEATS_PER_TIMEOUT = 5
-_UNHURRIED_DELAY = 0.008
+_LULL = 0.002
+_LONGEST_LAG = 0.02
 
 
 @dataclass(eq=False)
@@ -50,6 +51,7 @@ class Agents(Observer):
         self._agents: dict[str, _Agent] = {}
         self._of_node: dict[str, _Agent] = {}
         self._lagging: dict[_Agent, None] = {}
+        self._last_lag = 0.0
         for node_id in self._scheduler.node_ids:
             self._adopt(self._agent(self._scheduler.node_record(node_id).agent_id), node_id)
 
@@ -114,16 +116,19 @@ class Agents(Observer):
 
     def committed(self, commit: Commit) -> None:
         urgent: dict[_Agent, None] = {}
+        unhurried: dict[_Agent, None] = {}
         for holding in commit.holdings:
             if (agent := self._of_node.get(holding.node_id)) and agent.synced:
                 agent.unsent.append(holding)
                 if holding.bundles and holding.placement_group_id not in self.unhurried:
                     urgent[agent] = None
                 else:
-                    self._send_soon(agent)
+                    unhurried[agent] = None
         self.unhurried.clear()
         for agent in urgent:
             self._send(agent, AttachAgentResponse())
+        if unhurried:
+            self._send_soon(unhurried)
         for node in commit.nodes:
             if not node.alive and (agent := self._agents.get(node.agent_id)) and agent.synced:
                 self._send(agent, AttachAgentResponse(dead_node_ids=[node.node_id]))
@@ -192,13 +197,18 @@ class Agents(Observer):
             self._send(agent, last)
         return True
 
-    def _send_soon(self, agent: _Agent) -> None:
+    def _send_soon(self, agents: dict[_Agent, None]) -> None:
         """A message costs more than the scheduling behind it, so what can wait shares one."""
+        self._last_lag = clock.now()
         if not self._lagging:
-            asyncio.get_running_loop().call_later(_UNHURRIED_DELAY, self._send_lagging)
-        self._lagging[agent] = None
+            asyncio.get_running_loop().call_later(_LULL, self._send_lagging, self._last_lag)
+        self._lagging |= agents
 
-    def _send_lagging(self) -> None:
+    def _send_lagging(self, since: float) -> None:
+        """Wait for a lull, but not for long."""
+        if (wait := min(self._last_lag + _LULL, since + _LONGEST_LAG) - clock.now()) > 0:
+            asyncio.get_running_loop().call_later(wait, self._send_lagging, since)
+            return
         while self._lagging:
             if (agent := self._lagging.popitem()[0]).synced and agent.unsent:
                 self._send(agent, AttachAgentResponse())

@@ -16,7 +16,12 @@ class BusyPoll(Observer):
         self._until: float | None = None
 
     def committed(self, commit: Commit) -> None:
-        if commit.groups and self._seconds:
+        if commit.groups:
+            self.stay_awake()
+
+    def stay_awake(self) -> None:
+        """Poll for the set time from now."""
+        if self._seconds:
             if self._until is None:
                 asyncio.get_running_loop().call_soon(self._poll)
             self._until = clock.now() + self._seconds

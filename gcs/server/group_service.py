@@ -57,9 +57,7 @@ class GroupService:
         if not request.groups:
             raise InvalidArgument("groups: needs at least one group")
         parsed = _parse_specs(request.groups)
-        hold_until = (
-            clock.now() + _CONFIRMATION_PATIENCE if request.next_step == request.WAIT else 0
-        )
+        hold_until = None if request.next_step == request.WAIT else 0.0
 
         def create() -> list[str]:
             new = [
@@ -83,9 +81,12 @@ class GroupService:
             return ids
 
         def respond(ids: Sequence[str]) -> bytes | None:
+            nonlocal hold_until
             # The last is likely to be the last answered, so this usually stops at once.
             if not all(map(self._is_answered, reversed(ids))):
                 return None
+            if hold_until is None:
+                hold_until = clock.now() + _CONFIRMATION_PATIENCE
             if clock.now() < hold_until and any(map(self._is_prepared, reversed(ids))):
                 return None
             rest = pb.CreatePlacementGroupsResponse(secrets=map(self._identity.group_secret, ids))

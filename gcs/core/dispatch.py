@@ -4,6 +4,7 @@ The core has no clock, so work is counted in estimated microseconds. The same ev
 always give the same steps.
 """
 
+import math
 from collections import deque
 
 from gcs.core.eviction import may_evict
@@ -60,24 +61,31 @@ class Dispatcher:
         self._background: deque[Task[None]] = deque()
         self._parked: dict[Group, bool] = {}
         """The groups whose turn is in the background, and whether each has been woken since."""
-        self._assessing = False
+        self._renewal: Task[None] | None = None
+        """A search that is made again, because others took part of what it had found."""
+        self._barrier: float = 0
+        """While there is one, only the turns before this are given."""
+        self._assessing = self._put_off = False
         self._patrol = Patrol(ledger, queue, holds, self._background.append)
 
     def run(self) -> bool:
         """Do one step's work. Returns whether there is more."""
         self._budget, self._spent_on_backlog = _STEP, 0
-        self._ledger.tell_more()
         busy = self._run_foreground()
         self._answer_if_backlogged()
         if self._queue.doubted and not self._assessing:
             self._assessing = True
             self._background.append(self._assess_doubted())
-        # Until every review is done, capacity that is due to a claim may look free.
-        if self._background and not self._ledger.stale:
-            task = self._background.popleft()
-            if self._continue(task):
-                self._background.append(task)
-            busy = self._run_foreground()
+        # What can wait lets the callers of this step have their replies first, but only once.
+        self._put_off = self._ledger.must_sync and not self._put_off
+        if not self._put_off:
+            self._ledger.tell_more()
+            # Until every review is done, capacity that is due to a claim may look free.
+            if self._background and not (self._ledger.stale or self._renewal):
+                task = self._background.popleft()
+                if self._continue(task):
+                    self._background.append(task)
+                busy = self._run_foreground()
         return busy or bool(self._background or self._queue.doubted or self._ledger.untold)
 
     def _run_foreground(self) -> bool:
@@ -99,8 +107,12 @@ class Dispatcher:
                 node = ledger.freed.popitem()[0]
                 set_aside(ledger.cluster, node)
                 queue.offer(node)
-            elif queue.agenda:
+            elif queue.agenda and (not self._renewal or queue.agenda[0][0] < self._barrier):
                 self._follow_agenda()
+            elif self._renewal:
+                self._spent_on_backlog += _SLICE
+                if not self._continue(self._renewal):
+                    self._renewal = None
             else:
                 return False
         return True
@@ -165,8 +177,13 @@ class Dispatcher:
             budget <<= line.retries
         result = yield from self.trials.propose(group, want, budget)
         if isinstance(result, Proposal):
-            if not self._apply(group, want, result):
+            if self._apply(group, want, result):
+                return
+            if self._renewal:
                 queue.wake(want.turn)
+            else:
+                self._barrier = want.turn
+                self._renewal = while_unchanged(group, self._renew(group, want, result))
             return
         line = queue.line_up(group, want)
         if isinstance(result, Undecided):
@@ -174,6 +191,16 @@ class Dispatcher:
         if not line.witness:
             yield from self._assess(line)
         self._answer(group, line)
+
+    def _renew(self, group: Group, want: Want, spoiled: Proposal) -> Task[None]:
+        """Keep out lower ranks, then everyone, or a stream of small groups would always win."""
+        for barrier in (want.turn, -math.inf):
+            self._barrier = barrier
+            if (proposal := (yield from self.trials.renew(group, want, spoiled))) is None:
+                break
+            if self._apply(group, want, proposal):
+                return
+        self._queue.wake(want.turn)
 
     def _apply(self, group: Group, want: Want, proposal: Proposal) -> bool:
         """Act on a proposal, unless the cluster has changed during a pause in its search."""

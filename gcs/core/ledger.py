@@ -63,15 +63,17 @@ class Ledger:
         self.untold: dict[Group, list[Node]] = {}
         """The nodes that have yet to hear of a large assignment. Unlike a release, it can wait."""
 
+        self.must_sync = False
+        """Whether anything but confirmations is yet to be handed over."""
+
         self._changed_groups: dict[Group, None] = {}
         self._changed_nodes: dict[Node, None] = {}
         self._holdings: list[Holding] = []
-        self._sync = False
 
     def save(self, group: Group, *, sync: bool = True) -> None:
         """Have the group's record stored."""
         self._changed_groups[group] = None
-        self._sync |= sync
+        self.must_sync |= sync
 
     def revisit(self, group: Group) -> None:
         """Have the group reviewed before anything more is placed."""
@@ -82,14 +84,15 @@ class Ledger:
     def save_node(self, node: Node) -> None:
         """Have the node's record stored."""
         self._changed_nodes[node] = None
-        self._sync = True
+        self.must_sync = True
 
     def decisions(self, busy: bool) -> Decisions:
         """Hand over what has changed."""
         nodes = [self.describe(node) for node in self._changed_nodes]
-        decisions = Decisions(list(self._changed_groups), nodes, self._holdings, self._sync, busy)
+        groups = list(self._changed_groups)
+        decisions = Decisions(groups, nodes, self._holdings, self.must_sync, busy)
         self._changed_groups, self._changed_nodes, self._holdings = {}, {}, []
-        self._sync = False
+        self.must_sync = False
         return decisions
 
     def add_node(self, node: Node) -> None:
@@ -160,7 +163,10 @@ class Ledger:
             group.awaited.update(unconfirmed)
         self.enter(group, placement)
         history.assigned(group, self.clock.now, proposal)
-        self._tell_some(group, list(unconfirmed))
+        if len(unconfirmed) > _TOLD_PER_STEP:
+            self.untold[group] = list(unconfirmed)
+        else:
+            self.tell(group, unconfirmed)
         self.save(group)
         self.revisit(group)
         return True
@@ -223,12 +229,9 @@ class Ledger:
         """Go on with the assignments that were too large for one step."""
         untold, self.untold = self.untold, {}
         for group, nodes in untold.items():
-            self._tell_some(group, nodes)
-
-    def _tell_some(self, group: Group, nodes: list[Node]) -> None:
-        self.tell(group, nodes[:_TOLD_PER_STEP])
-        if rest := nodes[_TOLD_PER_STEP:]:
-            self.untold[group] = rest
+            self.tell(group, nodes[:_TOLD_PER_STEP])
+            if rest := nodes[_TOLD_PER_STEP:]:
+                self.untold[group] = rest
 
 
 def holding_of(group: Group, node: Node) -> Holding:

@@ -8,7 +8,7 @@ from gcs.core.group import Group, Proposal
 from gcs.core.intent import intended
 from gcs.core.ledger import Ledger
 from gcs.core.node import Node
-from gcs.core.placement import Found, NoFit, Undecided, search
+from gcs.core.placement import DEFAULT_BUDGET, Found, NoFit, Undecided, search
 from gcs.core.shapes import Shape, shapes_of, whole
 from gcs.core.starvation import Holds
 from gcs.core.tasks import Task
@@ -27,31 +27,41 @@ class Trials:
 
     def propose(self, group: Group, want: Want, budget: int) -> Task[Proposal | NoFit | Undecided]:
         """Find the first placement that the group can have."""
-        ledger = self._ledger
-        if want.kind is Kind.REPAIR and not _survivors_are_reachable(group):
-            return NoFit()
-        shapes = shapes_of(group)
-        if ledger.returning:
-            del shapes[1:]
-        proposal, undecided = None, []
-        for number, shape in enumerate(shapes, 1):
-            restricted = self._holds.restrict(want.turn, shape)
-            planned = intended(ledger, group, restricted) if group.outlook.remarks else None
-            outcome = planned or (yield from restricted.search(ledger.cluster, (), budget))
-            if isinstance(outcome, Found):
-                proposal = shape.propose(outcome)
-                break
-            if isinstance(outcome, Undecided):
-                undecided.append(shape.option_index)
-            if number % _SEARCHES_PER_SLICE == 0:
-                yield
-        proposal = proposal or (yield from self.displace(group, want, shapes))
+        undecided: list[int] = []
+        proposal = yield from self._first_fit(group, want, shapes_of(group), budget, undecided)
         if proposal is None:
             return Undecided() if undecided else NoFit()
         if proposal.option_index == 0:
             return proposal
         reasons = yield from self._passed_over(group, want, proposal.option_index, undecided)
         return proposal._replace(passed_over=reasons)
+
+    def renew(self, group: Group, want: Want, spoiled: Proposal) -> Task[Proposal | None]:
+        """Find another placement in the option of one that can no longer be had."""
+        shapes = [shape for shape in shapes_of(group) if shape.option_index == spoiled.option_index]
+        proposal = yield from self._first_fit(group, want, shapes, DEFAULT_BUDGET, [])
+        return proposal and proposal._replace(passed_over=spoiled.passed_over)
+
+    def _first_fit(
+        self, group: Group, want: Want, shapes: list[Shape], budget: int, undecided: list[int]
+    ) -> Task[Proposal | None]:
+        """Adds to `undecided` the options on which the budget ran out."""
+        ledger = self._ledger
+        if want.kind is Kind.REPAIR and not _survivors_are_reachable(group):
+            return None
+        if ledger.returning:
+            del shapes[1:]
+        for number, shape in enumerate(shapes, 1):
+            restricted = self._holds.restrict(want.turn, shape)
+            planned = intended(ledger, group, restricted) if group.outlook.remarks else None
+            outcome = planned or (yield from restricted.search(ledger.cluster, (), budget))
+            if isinstance(outcome, Found):
+                return shape.propose(outcome)
+            if isinstance(outcome, Undecided):
+                undecided.append(shape.option_index)
+            if number % _SEARCHES_PER_SLICE == 0:
+                yield
+        return (yield from self.displace(group, want, shapes))
 
     def displace(self, group: Group, want: Want, shapes: list[Shape]) -> Task[Proposal | None]:
         """Find the first shape that would fit if others, who may be made to, left."""

@@ -172,6 +172,35 @@ def test_a_long_search_does_not_hold_up_later_groups(world, monkeypatch):
     assert slow.state == "CREATED"
 
 
+@pytest.mark.parametrize("priority", [0, 1])
+def test_a_stream_of_groups_cannot_spoil_a_long_search_for_ever(world, monkeypatch, priority):
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
+    world.add_nodes([f"n{number}" for number in range(80)], CPU=4)
+    world.autostep = False
+    slow, stream = world.create(gpu(1), cpu(4, 4)), []
+    while len(stream) < 78 and (not stream or slow.state == "PENDING"):
+        stream.append(world.create(cpu(4), priority=priority))
+        world.step()
+    assert slow.option == 1
+    assert len(slow.passed_over) == 1
+    world.settle()
+    assert {group.state for group in (slow, *stream)} == {"CREATED"}
+
+
+def test_a_search_that_is_made_again_still_lets_a_higher_rank_go_first(world, monkeypatch):
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
+    world.add_nodes("abc", CPU=4)
+    world.autostep = False
+    slow, _ = world.create(cpu(4, 4)), world.create(cpu(4))
+    while not world.scheduler._dispatcher._renewal:
+        world.step()
+    later, urgent = world.create(cpu(1)), world.create(cpu(4), priority=1)
+    world.step()
+    assert (urgent.state, later.state) == ("PREPARED", "PENDING")
+    world.settle()
+    assert (slow.state, later.state) == ("PENDING", "CREATED")
+
+
 def test_a_long_search_finds_the_victim_that_passed_it(world, monkeypatch):
     world.add_node("a", CPU=4)
     for size in (2, 1):

@@ -87,7 +87,8 @@ class GroupService:
                 return None
             if hold_until is None:
                 hold_until = clock.now() + _CONFIRMATION_PATIENCE
-            if clock.now() < hold_until and any(map(self._is_prepared, reversed(ids))):
+            patient = clock.now() < hold_until and not self._loop.busy
+            if patient and any(map(self._is_prepared, reversed(ids))):
                 return None
             rest = pb.CreatePlacementGroupsResponse(secrets=map(self._identity.group_secret, ids))
             return pages.respond([self._record(group_id) for group_id in ids], rest)

@@ -63,6 +63,8 @@ class Loop:
         self.observers: list[Observer] = []
         self.applied: list[tuple[Call, Message, Sequence[str]]] = []
         """The writes that have taken effect in this turn, and the ids of what they created."""
+        self.busy = False
+        """Whether the last turn left work for the next."""
         self._asyncio = asyncio.get_running_loop()
         self.stopped: asyncio.Future[None] = self._asyncio.create_future()
         """Fails with whatever spoiled a turn, after which the state must not be used."""
@@ -70,7 +72,7 @@ class Loop:
         self._queue: deque[_Queued] = deque()
         self._unfinished: list[_Queued] = []
         self._replies: list[Reply] = []
-        self._due = False
+        self._due = self._collecting = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._last_turn = self._last_tick = -math.inf
@@ -149,13 +151,13 @@ class Loop:
             for observer in self.observers:
                 observer.committed(commit)
             self.applied.clear()
+            self.busy = decisions.busy or self._collecting or bool(self._unfinished)
             self._replies = [reply for reply in self._replies if not reply()]
-            busy = decisions.busy or self._unfinished
-            if busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
+            if self.busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
                 # With no gap between turns, a stream is read only one message a turn.
                 self._due = True
                 self._asyncio.call_later(min(took / 4, _BREATH_SECONDS), self._turn)
-            elif busy or self._queue:
+            elif self.busy or self._queue:
                 self._wake()
             self._set_timer()
         except Exception as error:
@@ -176,9 +178,11 @@ class Loop:
         scheduler.advance(now)
         if now - self._last_tick >= self._tick_seconds:
             self._last_tick = now
-            self.state.collect(now)
+            self._collecting = True
             for observer in self.observers:
                 observer.tick(now)
+        if self._collecting:
+            self._collecting = self.state.collect(now)
 
     def _decide(self, until: float) -> Decisions:
         """Run the queued events that there is time for, and step the scheduler."""

@@ -18,6 +18,7 @@ from gcs_protos.v1.storage_pb2 import Outcome
 # synced is lost.
 REVISIONS_PER_TERM = 10**9
 _RETAINED_BYTES = 16 << 20
+_COLLECTED_PER_COMMIT = 2000
 
 
 class Change(NamedTuple):
@@ -111,15 +112,18 @@ class State:
         if (key := self.dead_nodes.drop(node_id)) is not None:
             self._changes[Table.NODES][key] = None
 
-    def collect(self, now: float) -> None:
-        """Have the next commit delete the records that have been kept for long enough."""
+    def collect(self, now: float) -> bool:
+        """Have the next commit delete some records that are due. Returns whether more may be."""
+        room = _COLLECTED_PER_COMMIT
         for table, kept in (
             (Table.GROUPS, self.removed),
             (Table.NODES, self.dead_nodes),
             (Table.OUTCOMES, self.outcomes),
         ):
-            for key in kept.collect(now):
+            for key in itertools.islice(kept.collect(now), room):
                 self._changes[table][key] = None
+                room -= 1
+        return not room
 
     def commit(self, decisions: Decisions, now: float) -> Commit:
         """Store all changes in one transaction."""

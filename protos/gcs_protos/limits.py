@@ -21,7 +21,7 @@ FILLED_IN_BYTES = 32 << 20
 """The most that a request may grow to once its fallbacks have inherited their bundles."""
 VARIETY = 100_000
 """The resources and selector values of a request. A bundle that repeats another adds none."""
-PAGE_BYTES = 3 << 20
+PAGE_BYTES = 1 << 20
 
 RESOURCES_PER_NODE = 256
 LABELS_PER_NODE = 256
@@ -54,6 +54,8 @@ def check_count(count: int, limit: int, what: str, place: str) -> None:
 def check_name(name: str, place: str) -> str:
     """Return a name in its normal form. Refuse one that is too long, or is not plain text."""
     size = len(name)
+    if size <= NAME_BYTES and name.isascii() and name.isprintable():
+        return name
     if not name.isascii():
         # No character is composed of more than four, and normalizing a long text can be slow.
         name = normal(name) if size <= 4 * NAME_BYTES else name

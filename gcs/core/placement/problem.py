@@ -13,6 +13,8 @@ from gcs.core.placement.node import RELEASE, TAKE, Slot, total_needs
 from gcs_protos.requirements import Bundle, Option, Strategy
 from gcs_protos.v1.spec_pb2 import PACK, STRICT_PACK, STRICT_SPREAD
 
+_ROWS_PER_SLICE = 2 * SLICE
+
 
 def effective_strategies(option: Option) -> list[Strategy]:
     """The strategy of each topology level and then of the nodes, with what they imply spelled out.
@@ -129,8 +131,8 @@ def pose(
     changes = [] if empty else [(bundle, slot, RELEASE) for bundle, slot in freed]
     if empty and fixed:
         changes = [(b, slot, TAKE) for b, slot in zip(option.bundles, fixed, strict=True) if slot]
-    while len(cluster.table.stale) > SLICE:
-        cluster.table.sync(SLICE)
+    while len(cluster.table.stale) > _ROWS_PER_SLICE:
+        cluster.table.sync(_ROWS_PER_SLICE)
         yield
     cluster.table.sync()
     problem = Problem(cluster, option, fixed, empty, budget)

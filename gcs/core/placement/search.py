@@ -91,9 +91,12 @@ def _identical(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
         if shares is None:
             return False
         gpu, upcoming = amount(bundle, GPU), iter(indexes)
+        chosen: dict[tuple[tuple[int, ...], int], list[tuple[int, ...]]] = {}
         for row, share in shares:
             node = problem.table.nodes[row]
-            for devices in problem.packing.devices(node.devices, gpu, share):
+            if (like := (node.devices, share)) not in chosen:
+                chosen[like] = problem.packing.devices(node.devices, gpu, share)
+            for devices in chosen[like]:
                 slots[next(upcoming)] = Slot(node.id, devices)
             if problem.effort.spend(1 + share // 8):
                 problem.detach()

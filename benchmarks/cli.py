@@ -41,9 +41,9 @@ _COMMANDS = (
 
 
 def measure(form: Form) -> Iterator[Row]:
-    yield from _measure(form.pick(1, 5, 11), nodes=3, target=_TARGET_MS)
+    yield from _measure(form.rounds, nodes=3, target=_TARGET_MS)
     if form is not Form.TINY:
-        yield from _measure(form.pick(1, 3, 5), nodes=form.pick(0, 1000, 10_000), target=None)
+        yield from _measure(form.pick(1, 1, 5), nodes=form.pick(0, 1000, 10_000), target=None)
 
 
 def _measure(rounds: int, nodes: int, target: float | None) -> Iterator[Row]:

@@ -38,7 +38,7 @@ def watch(url: str, secret: str, times: int) -> None:
 
 
 def measure(form: Form) -> Iterator[Row]:
-    size, times = form.pick(10, 10_000, 10_000), form.pick(1, 10, 30)
+    size, times = form.pick(10, 1_000, 10_000), form.pick(1, 2, 30)
     held = f"{size:,} nodes holding {size * GROUPS_PER_NODE:,} groups"
     with (
         LocalCluster(metrics_listen="http://127.0.0.1:0") as cluster,

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import gcs_client
+from benchmarks.floor import Stream, bare_cluster
 from benchmarks.harness import Form, Row, alternate, percentile, seconds
 from benchmarks.plain import PlainClient
 from benchmarks.ray_cluster import ray_cluster
@@ -57,39 +58,65 @@ def times_to_ready(api: Any, shape: Shape, count: int) -> list[float]:
     return times
 
 
+def bare_cycle(bare: Stream, count: int) -> None:
+    """A creation and a removal for each group. What nodes are told is left out."""
+    for _ in range(2 * count):
+        bare.call()
+
+
+def bare_times_to_ready(bare: Stream, shape: Shape, count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        times.append(seconds(partial(bare.call, nodes=len(shape[0]))) * 1000)
+        bare.call()
+    return times
+
+
 def measure(form: Form) -> Iterator[Row]:
-    count, cycles = form.pick(5, 100, 100), form.pick(1, 3, 5)
+    count, cycles = form.pick(5, 100, 100), form.pick(1, 2, 5)
 
     def rate(cycle: Callable[[], object]) -> Callable[[], float]:
         return lambda: count * cycles / sum(seconds(cycle) for _ in range(cycles))
 
-    with ray_cluster([NODE] * NODES), LocalCluster() as cluster, asyncio.Runner() as runner:
+    with (
+        ray_cluster([NODE] * NODES),
+        LocalCluster() as cluster,
+        bare_cluster(NODES) as bare,
+        asyncio.Runner() as runner,
+    ):
         import ray.util
 
         cluster.add_nodes(NODES, NODE)
         client, plain = cluster.client(), PlainClient(cluster.address, cluster.token)
         waiting = gcs_client.aio.connect(cluster.address, token=cluster.token)
         for name, shape in SHAPES.items():
-            theirs, single, batch, concurrent, raw = alternate(
+            theirs, single, batch, concurrent, raw, floor = alternate(
                 form.rounds,
                 rate(partial(one_call_each, ray.util, shape, count)),
                 rate(partial(one_call_each, client, shape, count)),
                 rate(partial(in_batches, client, shape, count)),
                 rate(lambda shape=shape: runner.run(concurrently(waiting, shape, count))),
                 rate(partial(one_call_each, plain, shape, count)),
+                rate(partial(bare_cycle, bare, count)),
             )
             work = f"Create, wait, remove; {name}"
             yield Row(f"{work}; one call each", "groups/s", single, theirs, 2)
             yield Row(f"{work}; batch", "groups/s", batch, theirs, 10)
             yield Row(f"{work}; asyncio", "groups/s", concurrent, theirs, 10)
             yield Row(f"{work}; plain gRPC", "groups/s", raw, theirs)
+            yield Row(f"{work}; floor of one call each", "groups/s", floor, theirs)
 
-            samples = (partial(times_to_ready, api, shape, 2 * count) for api in (client, ray.util))
-            both = alternate(form.rounds, *samples)
+            samples = alternate(
+                form.rounds,
+                partial(times_to_ready, client, shape, count * cycles),
+                partial(times_to_ready, ray.util, shape, count * cycles),
+                partial(bare_times_to_ready, bare, shape, count * cycles),
+            )
             for label, of, target in (
                 ("median", statistics.median, 2),
                 ("99th percentile", partial(percentile, percent=99), 1),
             ):
-                ours, peer = ([of(times) for times in rounds] for rounds in both)
+                ours, peer, floor = ([of(times) for times in rounds] for rounds in samples)
                 yield Row(f"Create to ready; {name}; {label}", "ms", ours, peer, target)
+                yield Row(f"Create to ready; {name}; floor of the {label}", "ms", floor, peer)
         runner.run(waiting.close())

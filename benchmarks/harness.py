@@ -24,7 +24,7 @@ class Form(StrEnum):
     @property
     def rounds(self) -> int:
         """How often each measurement is taken."""
-        return self.pick(1, 5, 11)
+        return self.pick(1, 3, 11)
 
 
 @dataclass(frozen=True)

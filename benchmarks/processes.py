@@ -102,7 +102,7 @@ def silence() -> Iterator[None]:
 
 
 def measure(form: Form) -> Iterator[Row]:
-    rounds = form.pick(1, 2, 5)
+    rounds = form.pick(1, 1, 5)
     with ray_environment():
         ours, theirs = alternate(rounds, partial(cold_start, OURS), partial(cold_start, THEIRS))
     (our_times, our_sizes), (their_times, their_sizes) = (

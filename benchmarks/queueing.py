@@ -3,16 +3,18 @@
 import statistics
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gcs_client
+from benchmarks.fleet import helper_process
 from benchmarks.harness import Form, Row, alternate, seconds
 from benchmarks.ray_cluster import ray_cluster
 from gcs.testing import LocalCluster
 
 NODE = {"CPU": 1, "slot": 1, "memory": 1 << 30}
 SLOT = {"slot": 1}
+GANG = {"bundles": [{"GPU": 1}] * 2}
 BATCH = 5_000
 
 
@@ -84,38 +86,58 @@ def handovers(form: Form) -> Iterator[Row]:
         yield Row(work, "ms", long, target=round(2 * statistics.median(ours), 2))
 
 
+@cache
+def _client(address: str, token: str) -> gcs_client.Client:
+    return gcs_client.connect(address, token=token)
+
+
+def leave_waiting(address: str, token: str, count: int) -> None:
+    create_many(_client(address, token), [GANG] * count)
+
+
+def our_poll(address: str, token: str, count: int) -> float:
+    client, found = _client(address, token), []
+    # A change between polls, so that no cached answer is timed.
+    client.remove_placement_group(client.placement_group(**GANG))
+    took = seconds(lambda: found.append(len(client.pending_resource_requests())))
+    assert found == [count]
+    return took * 1000
+
+
+def their_poll(count: int) -> float:
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    def poll() -> None:
+        found.append(len(get_cluster_resource_state(peer).pending_gang_resource_requests))
+
+    peer, found = ray._private.worker.global_worker.gcs_client, []
+    took = seconds(poll)
+    return took * 1000 if found == [count] else their_poll(count)
+
+
 def polls(form: Form) -> Iterator[Row]:
+    """As an autoscaler does, ours polls from a process that holds neither the groups nor Ray."""
     usual = form.pick(10, 1_000, 1_000)
-    spec = {"bundles": [{"GPU": 1}] * 2}
-    with ray_cluster([NODE]), LocalCluster() as cluster:
+    with (
+        ray_cluster([NODE]),
+        LocalCluster() as cluster,
+        helper_process() as owner,
+        helper_process() as poller,
+    ):
         import ray
-        from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-        client = cluster.client()
-        peer = ray._private.worker.global_worker.gcs_client
+        def poll(count: int) -> float:
+            return poller.submit(our_poll, cluster.address, cluster.token, count).result()
 
-        def our_poll(count: int) -> float:
-            # A change between polls, so that no cached answer is timed.
-            client.remove_placement_group(client.placement_group(**spec))
-            took = seconds(lambda: found.append(len(client.pending_resource_requests())))
-            assert found.pop() == count
-            return took * 1000
-
-        def their_poll() -> float:
-            def poll() -> None:
-                found.append(len(get_cluster_resource_state(peer).pending_gang_resource_requests))
-
-            took = seconds(poll)
-            return took * 1000 if found.pop() == usual else their_poll()
-
-        found: list[int] = []
-        create_many(client, [spec] * usual)
+        ask = partial(owner.submit, leave_waiting, cluster.address, cluster.token)
+        ask(usual).result()
         for _ in range(usual):
-            ray.util.placement_group(**spec)
-        ours, theirs = alternate(2 * form.rounds, partial(our_poll, usual), their_poll)
+            ray.util.placement_group(**GANG)
+        ours, theirs = alternate(2 * form.rounds, partial(poll, usual), partial(their_poll, usual))
         yield Row(f"Polling {usual:,} pending gangs", "ms", ours, theirs, 2)
-        create_many(client, [spec] * 99 * usual)
-        (long,) = alternate(form.rounds, partial(our_poll, 100 * usual))
+        ask(99 * usual).result()
+        (long,) = alternate(form.rounds, partial(poll, 100 * usual))
         target = round(100 * statistics.median(ours))
         yield Row(f"Polling {100 * usual:,} pending gangs", "ms", long, target=target)
 

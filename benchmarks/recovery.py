@@ -42,8 +42,8 @@ def times(fault: Fault, groups: int, form: Form, **settings: Any) -> list[float]
         with helper_process() as owner:
             owner.submit(leave_groups, cluster.address, cluster.token, groups).result()
         client = cluster.client()
-        taken = [fault(cluster, client) for _ in range(form.rounds)]
-        assert len(client.list_placement_groups()) == groups + form.rounds
+        taken = [fault(cluster, client) for _ in range(form.pick(1, 1, 11))]
+        assert len(client.list_placement_groups()) == groups + len(taken)
         return taken
 
 

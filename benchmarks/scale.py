@@ -83,6 +83,10 @@ def heavy_requests(nodes: int) -> dict[str, dict[str, Any]]:
     tight = [{"CPU": round(rng.uniform(22, 31), 2)} for _ in range(nodes // 8)]
     return {
         f"one group of {nodes:,} bundles": {"bundles": [{"CPU": 1}] * nodes, "strategy": "SPREAD"},
+        "the same with GPU shares": {
+            "bundles": [{"CPU": 1, "GPU": 0.25}] * nodes,
+            "strategy": "SPREAD",
+        },
         "one group of 128 options": {
             "bundles": [{"GPU": 16}],
             "fallback_options": [*ladder, {"bundles": [{"CPU": 1}] * 16}],
@@ -109,7 +113,7 @@ def measure(form: Form) -> Iterator[Row]:
             yield Row(f"Batch rate; {held}", "groups/s", rates, target=target)
             target = target or round(statistics.median(rates) / 2)
         yield Row(f"Daemon's memory; {held}", "MB", [daemon.memory_info().rss / 1e6], target=1000)
-        idle = daemon.cpu_percent(form.pick(0.2, 5, 15))
+        idle = daemon.cpu_percent(form.pick(0.2, 3, 15))
         yield Row(f"Daemon's CPU when idle; {held}", "% of a core", [idle], target=15)
 
         bystander = cluster.client(namespace="bystander")
@@ -117,9 +121,12 @@ def measure(form: Form) -> Iterator[Row]:
         for name, spec in heavy_requests(present).items():
             submit = partial(other.submit, ask, cluster.address, cluster.token, spec)
             probe = partial(bystander_latency, bystander, lambda submit=submit: submit().result())
-            latencies = [probe() for _ in range(form.pick(1, 3, 5))]
+            latencies = [probe() for _ in range(form.rounds)]
             yield Row(f"Others' 99th percentile during {name}", "ms", latencies, target=100)
         dying = present // 10
         latency = bystander_latency(bystander, lambda: (nodes.kill(dying), until_repaired(client)))
         yield Row(f"Others' 99th percentile while {dying:,} nodes die", "ms", [latency], target=100)
         assert sum(node.alive for node in client.nodes()) == present - dying
+        latency = bystander_latency(bystander, client.close)
+        work = f"Others' 99th percentile while a lease of {present * GROUPS_PER_NODE:,} groups ends"
+        yield Row(work, "ms", [latency], target=100)

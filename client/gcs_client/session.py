@@ -4,8 +4,9 @@ import itertools
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -40,6 +41,7 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 10.0
+_GLANCE = 0.25
 
 
 def _same(response: T) -> T:
@@ -74,16 +76,25 @@ class Session:
                 connection = self._connection = self._connection or Connection(self.target)
         return connection
 
-    def open(self) -> None:
-        """Wait until the daemon has proved itself and accepted the token."""
+    def open(
+        self, patience: float = CONNECT_TIMEOUT, waiting: Callable[[], object] = lambda: None
+    ) -> None:
+        """Wait until the daemon has proved itself and accepted the token.
+
+        Failed attempts are repeated for `patience` seconds. One that has not failed has reached a
+        daemon that is busy, and gets as long as any call. `waiting` is called now and then.
+        """
+        connection, began = self.connection, time.monotonic()
         try:
-            try:
-                self.connection.opened.result(min(self._timeout, CONNECT_TIMEOUT))
-            except TimeoutError:
-                cause = self.connection.last_error or f"{self.target.addresses[0]} does not answer"
-                raise Unavailable(f"{cause}. Is the daemon running?") from None
+            while not wait([connection.opened], min(_GLANCE, self._timeout)).done:
+                waited, failure = time.monotonic() - began, connection.last_error
+                if waited >= self._timeout or (failure and waited >= patience):
+                    cause = failure or f"{self.target.addresses[0]} does not answer"
+                    raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
+                waiting()
+            connection.opened.result()
         except BaseException:
-            self.connection.close()
+            connection.close()
             raise
         closing.pending[self.close] = None
 

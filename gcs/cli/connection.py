@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
-from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -19,7 +19,7 @@ from gcs_client.pages import collect
 from gcs_client.session import Session
 from gcs_client.specs import text as check_text
 from gcs_client.target import Target
-from gcs_protos.errors import GcsError, InvalidArgument, NotFound, Unavailable, quote
+from gcs_protos.errors import GcsError, InvalidArgument, NotFound, quote
 from gcs_protos.requirements import DEFAULT_NAMESPACE
 from gcs_protos.text import normal
 from gcs_protos.v1 import group_service_pb2 as pb
@@ -27,7 +27,6 @@ from gcs_protos.v1 import group_service_pb2 as pb
 Record = PlacementGroupTableData
 
 _CONNECT_SECONDS = 5.0
-_PATIENCE_SECONDS = 0.3
 _OUTAGE_POLL_SECONDS = 2.0
 _COMPLETION_SECONDS = 1.0
 _SHORTEST_PREFIX = 4
@@ -40,18 +39,12 @@ def connect(
 ) -> Client:
     """Connect to the daemon, and say what is wrong while that takes long."""
     session = Session(Target.discover(address, token), namespace)
-    connection = session.connection
     with LiveLine() as line:
-        for _ in range(round(_CONNECT_SECONDS / _PATIENCE_SECONDS)):
-            if futures.wait([connection.opened], _PATIENCE_SECONDS).done:
-                session.open()
-                if line.visible:
-                    threading.Thread(target=_report_outages, args=[connection], daemon=True).start()
-                return Client(session)
-            line.show(f"waiting for the daemon at {session.target.addresses[0]}")
-    cause = connection.last_error or f"{session.target.addresses[0]} does not answer"
-    connection.close()
-    raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
+        waiting = f"waiting for the daemon at {session.target.addresses[0]}"
+        session.open(_CONNECT_SECONDS, lambda: line.show(waiting))
+    if line.visible:
+        threading.Thread(target=_report_outages, args=[session.connection], daemon=True).start()
+    return Client(session)
 
 
 def _report_outages(connection: Connection) -> None:
@@ -79,7 +72,7 @@ def find_group(client: Client, typed: str) -> Record:
         raise NotFound(f"{error}. `gcs list -A` shows all groups") from None
 
 
-def fetch_groups(client: Client, all_namespaces: bool) -> futures.Future[list[Record]]:
+def fetch_groups(client: Client, all_namespaces: bool) -> Future[list[Record]]:
     """The records of live groups, without the views that handles would need."""
     session = client.session
     request = pb.ListPlacementGroupsRequest(

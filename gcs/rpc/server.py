@@ -47,6 +47,8 @@ def make_server(router: Router[P], options: Mapping[str, int] | None = None) -> 
         "grpc.max_receive_message_length": min(router.request_limit * 5 // 4, 2**31 - 1),
         # Otherwise a second server could share the port, and take half of its connections.
         "grpc.so_reuseport": 0,
+        # A call waits its turn at a starved server for as long as a client would repeat it.
+        "grpc.server_max_unrequested_time_in_server": limits.RETRY_SECONDS,
         "grpc.http2.min_ping_interval_without_data_ms": 1_000,
         "grpc.http2.max_pings_without_data": 0,
     }

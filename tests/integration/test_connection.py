@@ -1,13 +1,20 @@
 """What the connection under a client does with calls that break, or that outstay their time."""
 
+import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
+import grpc
 import pytest
 
+from gcs import rpc
+from gcs.server.authority import Authority
 from gcs_client import Unavailable, calls
 from gcs_client.calls import Call
+from gcs_client.session import Session
+from gcs_client.target import Target
+from gcs_protos.trust import DAEMON_NAME, Address, Token
 from gcs_protos.v1 import group_service_pb2 as pb
 from tests.waiting import eventually
 
@@ -35,6 +42,35 @@ def test_a_fault_in_one_call_leaves_the_connection_to_the_others(gcs_cluster, cl
     gcs_cluster.kill_daemon()
     gcs_cluster.start_daemon()
     assert client.session.nodes().result(30) == []
+
+
+def test_a_daemon_that_is_reached_but_busy_is_not_taken_for_absent():
+    authority, free, glances = Authority.create(), threading.Event(), iter(range(2))
+
+    def multiplex(requests, _):
+        free.wait(60)
+        yield b""
+        yield from requests
+
+    methods = {"Multiplex": grpc.stream_stream_rpc_method_handler(multiplex)}
+    service = grpc.method_handlers_generic_handler("gcs.v1.MultiplexService", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    key_pairs = [authority.issue([DAEMON_NAME], 3600)]
+    address = rpc.listen(server, Address.parse("127.0.0.1:0"), lambda: key_pairs)
+    target = Target((address,), Token("any", authority.certificate))
+    server.start()
+    try:
+        with pytest.raises(Unavailable, match="does not answer"):
+            Session(target, "", timeout=0.1).open(patience=0)
+        session = Session(target, "")
+        session.open(patience=0, waiting=lambda: next(glances, None) is None and free.set())
+        assert free.is_set()
+        session.close()
+    finally:
+        free.set()
+        server.stop(0).wait()
+    with pytest.raises(Unavailable, match="cannot use"):
+        Session(target, "").open(patience=0)
 
 
 def test_a_write_is_not_repeated_by_a_process_that_slept_past_its_timeout(

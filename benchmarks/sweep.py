@@ -133,7 +133,8 @@ def through_batches(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -
 def through_commands(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> Timings:
     def call(name: str, env: dict[str, str], subject: Subject) -> None:
         command = [sys.executable, "-m", "gcs", *OPERATIONS[name].command.format(subject).split()]
-        subprocess.run(command, env=env, capture_output=True, check=True)
+        done = subprocess.run(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        assert done.returncode == 0, done.stderr.decode()
 
     envs = [os.environ | cluster.env] * len(shares)
     return in_order(

@@ -1,6 +1,11 @@
 """The client's main calls, made as plain unary RPCs, as a Go program or `grpcurl` makes them."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import grpc
 
 from gcs_client.target import Target
 from gcs_protos.v1 import group_service_pb2 as pb
@@ -14,6 +19,16 @@ class PlainClient:
         self.channel = target.open(target.addresses[0])
         self.groups = PlacementGroupServiceStub(self.channel)
         self.metadata = target.metadata
+
+    def persist(self, method: Callable[..., Any], request: Any) -> Any:
+        """Repeat a call for as long as the daemon has no room for it."""
+        while True:
+            try:
+                return method(request, metadata=self.metadata)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    raise
+            time.sleep(0.1)
 
     def placement_group(self, bundles: list[dict[str, float]], strategy: str) -> "PlainGroup":
         option = {"bundles": [{"resources": bundle} for bundle in bundles], "strategy": strategy}

@@ -70,7 +70,7 @@ def through_grpc(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> T
         answer = request.DESCRIPTOR.file.message_types_by_name[f"{path.rpartition('/')[2]}Response"]
         parse = message_factory.GetMessageClass(answer).FromString
         send = client.channel.unary_unary(path, type(request).SerializeToString, parse)
-        while token := getattr(send(request, metadata=client.metadata), "next_page_token", ""):
+        while token := getattr(client.persist(send, request), "next_page_token", ""):
             request.page_token = token
 
     clients = [PlainClient(cluster.address, cluster.token) for _ in shares]

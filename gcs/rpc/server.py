@@ -31,6 +31,7 @@ _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 _TURN_SECONDS = 0.02
+_UNREAD_CALLS = 20_000
 
 
 class KeyPair(NamedTuple):
@@ -49,6 +50,9 @@ def make_server(router: Router[P], options: Mapping[str, int] | None = None) -> 
         "grpc.so_reuseport": 0,
         # A call waits its turn at a starved server for as long as a client would repeat it.
         "grpc.server_max_unrequested_time_in_server": limits.RETRY_SECONDS,
+        # By default gRPC cancels calls at random once a burst is 1,000 ahead of the server.
+        "grpc.server.max_pending_requests": _UNREAD_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _UNREAD_CALLS,
         "grpc.http2.min_ping_interval_without_data_ms": 1_000,
         "grpc.http2.max_pings_without_data": 0,
     }

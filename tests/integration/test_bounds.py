@@ -75,6 +75,13 @@ def test_too_many_streams_are_refused(plain):
     assert len(streams) > 100
 
 
+def test_a_burst_of_plain_calls_is_served_whole(gcs_cluster, stubs):
+    plain, request = stubs(gcs_cluster), pb.CreatePlacementGroupsRequest(groups=[group_spec()])
+    create = plain.groups.CreatePlacementGroups.future
+    calls = [create(request, metadata=plain.auth) for _ in range(5000)]
+    assert len({call.result(120).groups[0].placement_group_id for call in calls}) == 5000
+
+
 def test_a_one_way_call_ends_with_its_stream(tight, plain):
     outgoing, stream = plain.multiplexed()
     create = pb.CreatePlacementGroupsRequest(lease_id="l", groups=[group_spec()])

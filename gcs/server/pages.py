@@ -72,6 +72,9 @@ class Listings(Observer):
             if listing is None or listing.scope != (response_type, scope):
                 raise Expired("page_token: this listing has expired; list again from the start")
         else:
+            if any(other.scope == (response_type, scope) for other in self._open.values()):
+                # This one is likely to need room too, and a refusal must not cost a snapshot.
+                self._make_room()
             key, start = secrets.token_hex(8), 0
             listing = _Listing((response_type, scope), snapshot(), revision, 0)
         records = listing.records

@@ -154,7 +154,7 @@ class Dispatcher:
         elif self._queue.is_behind_its_like(group, want):
             self._answer(group, self._queue.line_up(group, want))
         else:
-            turn = while_unchanged(group, self._take_turn(group, want))
+            turn = while_unchanged(group, want, self._take_turn(group, want))
             for _ in range(_SLICES_IN_TURN):
                 if not self._continue(turn):
                     return
@@ -183,7 +183,7 @@ class Dispatcher:
                 queue.wake(want.turn)
             else:
                 self._barrier = want.turn
-                self._renewal = while_unchanged(group, self._renew(group, want, result))
+                self._renewal = while_unchanged(group, want, self._renew(group, want, result))
             return
         line = queue.line_up(group, want)
         if isinstance(result, Undecided):

@@ -78,7 +78,7 @@ class Holds:
                 too_early = True
             elif any(self._overtakers(group, max(since, group.cleared_time))):
                 group.cleared_time = self._ledger.clock.now
-                yield from while_unchanged(group, self._hold(group, since))
+                yield from while_unchanged(group, group.want, self._hold(group, since))
                 yield
         self.unfinished = too_early or bool(self.held)
 

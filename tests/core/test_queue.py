@@ -201,6 +201,22 @@ def test_a_search_that_is_made_again_still_lets_a_higher_rank_go_first(world, mo
     assert (slow.state, later.state) == ("PENDING", "CREATED")
 
 
+@pytest.mark.parametrize("step", [20_000, 70])
+def test_a_group_may_be_removed_at_any_point_of_a_search_that_is_made_again(monkeypatch, step):
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=10)
+    monkeypatch.setattr(dispatch, "_STEP", step)
+    for steps in range(25):
+        world = World()
+        world.add_nodes("abc", CPU=4)
+        world.autostep = False
+        slow, _ = world.create(cpu(4, 4)), world.create(cpu(4))
+        for _ in range(steps):
+            world.step()
+        world.remove(slow)
+        world.settle()
+        assert sum(world.free(node)["CPU"] for node in "abc") == 8
+
+
 def test_a_long_search_finds_the_victim_that_passed_it(world, monkeypatch):
     world.add_node("a", CPU=4)
     for size in (2, 1):

@@ -24,11 +24,11 @@ class Demand:
         """A serialized `GangResourceRequest` for each group."""
         requests = []
         for group in groups:
-            request, since = group.demand = group.demand or self._encode_lasting(group)
-            requests.append(request + _encode_status(now - since, group.infeasible))
+            request, options, since = group.demand = group.demand or self._encode_lasting(group)
+            requests.append(request + _encode_status(now - since, group.infeasible) + options)
         return requests
 
-    def _encode_lasting(self, group: Group) -> tuple[bytes, float]:
+    def _encode_lasting(self, group: Group) -> tuple[bytes, bytes, float]:
         want, placement, requirements = group.want, group.placement, group.requirements
         assert want
         request = GangResourceRequest(placement_group_id=group.id, name=group.name)
@@ -51,7 +51,7 @@ class Demand:
             listed = GangResourceRequest(options=[o.to_proto() for o in requirements.options])
             options = self._options[requirements] = listed.SerializeToString()
         usual = _encode_usual(group.policy.priority, allowed, group.namespace, want.claimed)
-        return usual + request.SerializeToString() + options, since
+        return usual + request.SerializeToString(), options, since
 
     def _missing(self, placement: Placement, fixed: Fixed) -> MissingBundles:
         cluster, option = self._ledger.cluster, placement.option

@@ -4,7 +4,6 @@ The core has no clock, so work is counted in estimated microseconds. The same ev
 always give the same steps.
 """
 
-import math
 from collections import deque
 
 from gcs.core.eviction import may_evict
@@ -38,6 +37,7 @@ _STEPS_OF_BACKLOG = 4
 """After so many such steps in a row, new groups are told that they wait."""
 _RETRIES = 4
 _GROUPS_PER_SLICE = 100
+_OVER = object()
 
 _REASONS: dict[Kind, Reason] = {
     Kind.REPAIR: Notice.OVERDUE_REPAIR,
@@ -63,8 +63,7 @@ class Dispatcher:
         """The groups whose turn is in the background, and whether each has been woken since."""
         self._renewal: Task[None] | None = None
         """A search that is made again, because others took part of what it had found."""
-        self._barrier: float = 0
-        """While there is one, only the turns before this are given."""
+        self._renewed_turn = 0
         self._assessing = self._put_off = False
         self._patrol = Patrol(ledger, queue, holds, self._background.append)
 
@@ -81,7 +80,7 @@ class Dispatcher:
         if not self._put_off:
             self._ledger.tell_more()
             # Until every review is done, capacity that is due to a claim may look free.
-            if self._background and not (self._ledger.stale or self._renewal):
+            if self._background and not self._ledger.stale:
                 task = self._background.popleft()
                 if self._continue(task):
                     self._background.append(task)
@@ -107,7 +106,7 @@ class Dispatcher:
                 node = ledger.freed.popitem()[0]
                 set_aside(ledger.cluster, node)
                 queue.offer(node)
-            elif queue.agenda and (not self._renewal or queue.agenda[0][0] < self._barrier):
+            elif queue.agenda and not self._is_barred(queue.agenda[0][0]):
                 self._follow_agenda()
             elif self._renewal:
                 self._spent_on_backlog += _SLICE
@@ -125,6 +124,10 @@ class Dispatcher:
             self._give_turn(group, group.want)
         if is_backlog:
             self._spent_on_backlog += budget - self._budget
+
+    def _is_barred(self, turn: float) -> bool:
+        """Lower ranks wait for a renewal, or a stream of small groups would spoil every one."""
+        return self._renewal is not None and turn >= self._renewed_turn
 
     def _is_backlogged(self) -> bool:
         return self._spent_on_backlog > _STEP * _BACKLOG_SHARE
@@ -160,10 +163,11 @@ class Dispatcher:
                     return
             self._queue.line_up(group, want)
             self._parked[group] = False
-            self._background.append(self._finish_turn(group, turn))
+            self._background.append(self._finish_turn(group, want.turn, turn))
 
-    def _finish_turn(self, group: Group, turn: Task[None]) -> Task[None]:
-        yield from turn
+    def _finish_turn(self, group: Group, position: int, turn: Task[None]) -> Task[None]:
+        while self._is_barred(position) or next(turn, _OVER) is not _OVER:
+            yield
         woken, want = self._parked.pop(group), group.want
         # An offer that is still on its way may miss the group, which was just indexed anew.
         if want and want.ready and (woken or self._queue.is_offering(want.turn)):
@@ -182,8 +186,8 @@ class Dispatcher:
             if self._renewal:
                 queue.wake(want.turn)
             else:
-                self._barrier = want.turn
-                self._renewal = while_unchanged(group, want, self._renew(group, want, result))
+                renewal = self._renew(group, want, result, budget)
+                self._renewal, self._renewed_turn = while_unchanged(group, want, renewal), want.turn
             return
         line = queue.line_up(group, want)
         if isinstance(result, Undecided):
@@ -192,15 +196,10 @@ class Dispatcher:
             yield from self._assess(line)
         self._answer(group, line)
 
-    def _renew(self, group: Group, want: Want, spoiled: Proposal) -> Task[None]:
-        """Keep out lower ranks, then everyone, or a stream of small groups would always win."""
-        for barrier in (want.turn, -math.inf):
-            self._barrier = barrier
-            if (proposal := (yield from self.trials.renew(group, want, spoiled))) is None:
-                break
-            if self._apply(group, want, proposal):
-                return
-        self._queue.wake(want.turn)
+    def _renew(self, group: Group, want: Want, spoiled: Proposal, budget: int) -> Task[None]:
+        proposal = yield from self.trials.renew(group, want, spoiled, budget)
+        if not (proposal and self._apply(group, want, proposal)):
+            self._queue.wake(want.turn)
 
     def _apply(self, group: Group, want: Want, proposal: Proposal) -> bool:
         """Act on a proposal, unless the cluster has changed during a pause in its search."""

@@ -230,8 +230,8 @@ class Group:
         self.answered = False
         """Whether the scheduler has given its first answer since the creation or resume."""
         self.want: Want | None = None
-        self.demand: tuple[bytes, float] | None = None
-        """The lasting part of its `GangResourceRequest` for this want, and when its wait began."""
+        self.demand: tuple[bytes, bytes, float] | None = None
+        """The lasting parts of its `GangResourceRequest` for this want, and when its wait began."""
         self.outlook = UNREPORTED
         self.evictor: Group | None = None
         """The group whose claim counts on this one leaving."""

@@ -8,7 +8,7 @@ from gcs.core.group import Group, Proposal
 from gcs.core.intent import intended
 from gcs.core.ledger import Ledger
 from gcs.core.node import Node
-from gcs.core.placement import DEFAULT_BUDGET, Found, NoFit, Undecided, search
+from gcs.core.placement import Found, NoFit, Undecided, search
 from gcs.core.shapes import Shape, shapes_of, whole
 from gcs.core.starvation import Holds
 from gcs.core.tasks import Task
@@ -27,8 +27,25 @@ class Trials:
 
     def propose(self, group: Group, want: Want, budget: int) -> Task[Proposal | NoFit | Undecided]:
         """Find the first placement that the group can have."""
-        undecided: list[int] = []
-        proposal = yield from self._first_fit(group, want, shapes_of(group), budget, undecided)
+        ledger = self._ledger
+        if want.kind is Kind.REPAIR and not _survivors_are_reachable(group):
+            return NoFit()
+        shapes = shapes_of(group)
+        if ledger.returning:
+            del shapes[1:]
+        proposal, undecided = None, []
+        for number, shape in enumerate(shapes, 1):
+            restricted = self._holds.restrict(want.turn, shape)
+            planned = intended(ledger, group, restricted) if group.outlook.remarks else None
+            outcome = planned or (yield from restricted.search(ledger.cluster, (), budget))
+            if isinstance(outcome, Found):
+                proposal = shape.propose(outcome)
+                break
+            if isinstance(outcome, Undecided):
+                undecided.append(shape.option_index)
+            if number % _SEARCHES_PER_SLICE == 0:
+                yield
+        proposal = proposal or (yield from self.displace(group, want, shapes))
         if proposal is None:
             return Undecided() if undecided else NoFit()
         if proposal.option_index == 0:
@@ -36,32 +53,20 @@ class Trials:
         reasons = yield from self._passed_over(group, want, proposal.option_index, undecided)
         return proposal._replace(passed_over=reasons)
 
-    def renew(self, group: Group, want: Want, spoiled: Proposal) -> Task[Proposal | None]:
-        """Find another placement in the option of one that can no longer be had."""
-        shapes = [shape for shape in shapes_of(group) if shape.option_index == spoiled.option_index]
-        proposal = yield from self._first_fit(group, want, shapes, DEFAULT_BUDGET, [])
-        return proposal and proposal._replace(passed_over=spoiled.passed_over)
-
-    def _first_fit(
-        self, group: Group, want: Want, shapes: list[Shape], budget: int, undecided: list[int]
+    def renew(
+        self, group: Group, want: Want, spoiled: Proposal, budget: int
     ) -> Task[Proposal | None]:
-        """Adds to `undecided` the options on which the budget ran out."""
-        ledger = self._ledger
+        """Find the like of a placement that can no longer be had: its option, at no higher cost."""
         if want.kind is Kind.REPAIR and not _survivors_are_reachable(group):
             return None
-        if ledger.returning:
-            del shapes[1:]
-        for number, shape in enumerate(shapes, 1):
-            restricted = self._holds.restrict(want.turn, shape)
-            planned = intended(ledger, group, restricted) if group.outlook.remarks else None
-            outcome = planned or (yield from restricted.search(ledger.cluster, (), budget))
-            if isinstance(outcome, Found):
-                return shape.propose(outcome)
-            if isinstance(outcome, Undecided):
-                undecided.append(shape.option_index)
-            if number % _SEARCHES_PER_SLICE == 0:
-                yield
-        return (yield from self.displace(group, want, shapes))
+        like = spoiled.option_index, group.stays_in_place(spoiled)
+        (shape,) = (s for s in shapes_of(group) if (s.option_index, any(s.fixed)) == like)
+        restricted = self._holds.restrict(want.turn, shape)
+        outcome = yield from restricted.search(self._ledger.cluster, (), budget)
+        proposal = shape.propose(outcome) if isinstance(outcome, Found) else None
+        if proposal is None and spoiled.victims:
+            proposal = yield from self.displace(group, want, [shape])
+        return proposal and proposal._replace(passed_over=spoiled.passed_over)
 
     def displace(self, group: Group, want: Want, shapes: list[Shape]) -> Task[Proposal | None]:
         """Find the first shape that would fit if others, who may be made to, left."""

@@ -172,14 +172,13 @@ def test_a_long_search_does_not_hold_up_later_groups(world, monkeypatch):
     assert slow.state == "CREATED"
 
 
-@pytest.mark.parametrize("priority", [0, 1])
-def test_a_stream_of_groups_cannot_spoil_a_long_search_for_ever(world, monkeypatch, priority):
+def test_a_stream_of_groups_cannot_spoil_a_long_search_for_ever(world, monkeypatch):
     slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
     world.add_nodes([f"n{number}" for number in range(80)], CPU=4)
     world.autostep = False
     slow, stream = world.create(gpu(1), cpu(4, 4)), []
     while len(stream) < 78 and (not stream or slow.state == "PENDING"):
-        stream.append(world.create(cpu(4), priority=priority))
+        stream.append(world.create(cpu(4)))
         world.step()
     assert slow.option == 1
     assert len(slow.passed_over) == 1
@@ -201,11 +200,11 @@ def test_a_search_that_is_made_again_still_lets_a_higher_rank_go_first(world, mo
     assert (slow.state, later.state) == ("PENDING", "CREATED")
 
 
-@pytest.mark.parametrize("step", [20_000, 70])
+@pytest.mark.parametrize("step", [20_000, 20])
 def test_a_group_may_be_removed_at_any_point_of_a_search_that_is_made_again(monkeypatch, step):
-    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=10)
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
     monkeypatch.setattr(dispatch, "_STEP", step)
-    for steps in range(25):
+    for steps in range(50):
         world = World()
         world.add_nodes("abc", CPU=4)
         world.autostep = False
@@ -215,6 +214,31 @@ def test_a_group_may_be_removed_at_any_point_of_a_search_that_is_made_again(monk
         world.remove(slow)
         world.settle()
         assert sum(world.free(node)["CPU"] for node in "abc") == 8
+
+
+def test_a_search_that_is_made_again_evicts_nobody_while_a_fallback_fits(world, monkeypatch):
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
+    world.add_node("c", CPU=4)
+    victim = world.create(cpu(4), preemptible=True)
+    world.add_nodes("ab", CPU=4)
+    world.add_node("g", GPU=1)
+    world.autostep = False
+    slow, _ = world.create(cpu(4, 4), gpu(1), priority=1), world.create(cpu(4))
+    world.settle()
+    assert (slow.option, victim.state) == (1, "CREATED")
+
+
+def test_a_search_that_is_made_again_has_the_steps_that_it_needed_before(world, monkeypatch):
+    slow_down(monkeypatch, lambda option: len(option.bundles) == 2, 20, 2 * DEFAULT_BUDGET)
+    world.add_nodes("abc", CPU=4)
+    slow = world.create(cpu(4, 4))
+    world.autostep = False
+    world.now = world.scheduler.wake_at
+    world.scheduler.advance(world.now)
+    world.step()
+    spoiler = world.create(cpu(4), priority=1)
+    world.settle()
+    assert (slow.state, spoiler.state) == ("CREATED", "CREATED")
 
 
 def test_a_long_search_finds_the_victim_that_passed_it(world, monkeypatch):

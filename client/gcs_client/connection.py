@@ -32,7 +32,8 @@ from gcs_protos.v1.multiplex_service_pb2 import (
 log = logging.getLogger("gcs_client")
 
 _FIRST_DELAY = 0.02
-_LONGEST_DELAY = 1.0
+LONGEST_DELAY = 1.0
+"""Between attempts to connect."""
 _OVERLOAD_DELAY = 0.25
 _WARNING_INTERVAL = 30.0
 _BATCH_BYTES = 1 << 20
@@ -128,11 +129,11 @@ class Connection:
             if self._closed.is_set():
                 break
             self._interrupt(error)
-            if time.monotonic() - began > _LONGEST_DELAY:
+            if time.monotonic() - began > LONGEST_DELAY:
                 delay = _FIRST_DELAY
             if attempt % len(self.target.addresses) == 0:
                 self._closed.wait(delay * random.uniform(0.5, 1))
-                delay = min(delay * 1.5, _LONGEST_DELAY)
+                delay = min(delay * 1.5, LONGEST_DELAY)
         for call_id in list(self._calls):
             self._end(call_id, ClientClosed("the client was closed"))
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
 from gcs_client.errors import GroupRemoved
@@ -189,6 +189,11 @@ class GroupHandle:
             log.warning("still waiting for %r: %s", self, outage)
         else:
             self._session.explain(self.id).add_done_callback(report)
+
+
+def came_from(group: GroupHandle | str, session: Session) -> TypeGuard[GroupHandle]:
+    """Whether a group is given as a handle that this session made."""
+    return isinstance(group, GroupHandle) and group._session is session
 
 
 def ids_of(groups: Iterable[GroupHandle | str]) -> list[str]:

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from gcs_client import closing
 from gcs_client.burst import burst
 from gcs_client.calls import Unary
-from gcs_client.connection import Connection
+from gcs_client.connection import LONGEST_DELAY, Connection
 from gcs_client.errors import ClientClosed, SerializationError
 from gcs_client.explanations import Explanation
 from gcs_client.pages import collect
@@ -61,10 +61,11 @@ class Session:
         self.target = target
         self.namespace = parse_namespace(text(namespace, "namespace"))
         self._timeout = timeout
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._connection: Connection | None = None
         self._lease: Lease | None = None
         self._closing = False
+        self._held: Callable[[], object] | None = None
         self._views: WeakValueDictionary[str, GroupView] = WeakValueDictionary()
         self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
 
@@ -72,7 +73,7 @@ class Session:
     def connection(self) -> Connection:
         """The line to the daemon."""
         if (connection := self._connection) is None:
-            with self._lock:
+            with self.lock:
                 connection = self._connection = self._connection or Connection(self.target)
         return connection
 
@@ -84,11 +85,14 @@ class Session:
         Failed attempts are repeated for `patience` seconds. One that has not failed has reached a
         daemon that is busy, and gets as long as any call. `waiting` is called now and then.
         """
-        connection, began = self.connection, time.monotonic()
+        connection, began, outdated = self.connection, time.monotonic(), None
         try:
             while not wait([connection.opened], min(_GLANCE, self._timeout)).done:
+                connection.check_usable()
                 waited, failure = time.monotonic() - began, connection.last_error
-                if waited >= self._timeout or (failure and waited >= patience):
+                if waited < patience - LONGEST_DELAY - _GLANCE:
+                    outdated = failure
+                if waited >= self._timeout or (waited >= patience and failure is not outdated):
                     cause = failure or f"{self.target.addresses[0]} does not answer"
                     raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
                 waiting()
@@ -103,7 +107,8 @@ class Session:
         closing.pending.pop(self.close, None)
         if self._connection is None or self._connection.inherited:
             return
-        with self._lock:
+        with self.lock:
+            self.flush()
             lease, self._lease, self._closing = self._lease, None, True
         try:
             if lease is not None:
@@ -116,7 +121,7 @@ class Session:
 
     def disconnect(self) -> None:
         """Give up the connection and its threads. A later call opens another."""
-        with self._lock:
+        with self.lock:
             connection, self._connection = self._connection, None
         if connection is not None:
             connection.close(wait=False)
@@ -131,12 +136,26 @@ class Session:
         """A new id, under which a write takes effect once however often it is sent."""
         return next(self._request_ids)
 
+    def hold(self, send: Callable[[], object]) -> None:
+        """Keep back a call until `flush`, or until any other is made. The caller has the lock."""
+        self.flush()
+        self._held = send
+
+    def flush(self) -> None:
+        """Make the call that has been kept back, if there is one."""
+        if self._held is not None and not self.connection.inherited:
+            with self.lock:
+                send, self._held = self._held, None
+                if send is not None:
+                    send()
+
     def call(self, request: Message, response_type: type[R]) -> Future[R]:
         """Make any unary call that is safe to repeat."""
         return self.convert(request, response_type, _same)
 
     def convert(self, request: Message, response_type: type[R], fn: Callable[[R], T]) -> Future[T]:
         """As `call`, and apply `fn` to the response before any later message is handled."""
+        self.flush()
         call = Unary(request, response_type, fn, self._timeout)
         self.connection.start(call)
         return call.future
@@ -153,7 +172,7 @@ class Session:
 
         self.connection.check_usable()  # Before the lock, which a fork may have inherited held.
         # Sent under the lock, so that it cannot reach the daemon after the end of its lease.
-        with self._lock:
+        with self.lock:
             lease = None if all(spec.detached for spec in specs) else self._hold_lease()
             request = pb.CreatePlacementGroupsRequest(
                 request_id=self.request_id(),

@@ -27,7 +27,7 @@ _BREATH_SECONDS = 0.003
 Reply: TypeAlias = Callable[[], bool]
 """Runs after each commit, and every few milliseconds, until it says that it has answered."""
 Event: TypeAlias = Callable[[], Reply | None]
-"""Changes the state, or raises a `GcsError` and changes nothing."""
+"""Changes the state, or raises a `GcsError` and changes nothing, or raises `Unfinished`."""
 
 
 class Unfinished(Exception):

@@ -7,7 +7,14 @@ import logging
 import pytest
 
 import gcs_client
-from gcs_client import AlreadyExists, ClientClosed, GroupRemoved, InvalidArgument, PermissionDenied
+from gcs_client import (
+    AlreadyExists,
+    ClientClosed,
+    GroupRemoved,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+)
 from gcs_protos import limits
 from tests.waiting import eventually
 
@@ -78,21 +85,21 @@ def test_a_cancelled_creation_leaves_no_group_behind(gcs_cluster):
 
 
 def test_concurrent_calls_share_requests_and_each_gets_its_own_groups(gcs_cluster, with_client):
-    names = [f"g{index}" for index in range(120)]
+    shapes = [[{"CPU": index + 1}] for index in range(120)]
 
     async def work(client):
-        *singles, pair, detached = await asyncio.gather(
-            *(client.placement_group(ONE, name=name) for name in names),
-            client.placement_groups([{"bundles": ONE, "name": name} for name in "ab"]),
-            client.placement_group(ONE, name="stays", lifetime="detached"),
+        *groups, leased, detached = await asyncio.gather(
+            *map(client.placement_group, [*shapes, ONE]),
+            client.placement_group([{"GPU": 1}], lifetime="detached"),
         )
-        assert [group.name for group in (*singles, *pair, detached)] == [*names, *"ab", "stays"]
-        assert await client.list_placement_groups() == [*singles, *pair, detached]
-        await asyncio.gather(*map(client.remove_placement_group, singles))
-        assert await client.list_placement_groups() == [*pair, detached]
+        assert [group.bundle_specs for group in groups] == shapes
+        assert await client.list_placement_groups() == [*groups, leased, detached]
+        await asyncio.gather(*map(client.remove_placement_group, groups))
+        assert await client.list_placement_groups() == [leased, detached]
 
     with_client(work)
-    assert [group.name for group in gcs_cluster.client().list_placement_groups()] == ["stays"]
+    (kept,) = gcs_cluster.client().list_placement_groups()
+    assert kept.bundle_specs == [{"GPU": 1}]
     assert requests_for("CreatePlacementGroups", gcs_cluster) == 3
     assert requests_for("RemovePlacementGroups", gcs_cluster) == 3
 
@@ -103,7 +110,7 @@ def test_a_refusal_reaches_only_the_call_at_fault(with_client):
             client.placement_group(ONE, name="a"),
             client.placement_group(ONE, name="a"),
             client.placement_groups([{"bundles": ONE, "name": name} for name in "ba"]),
-            client.placement_group(ONE, name="c"),
+            client.placement_group(ONE),
         )
         assert (type(again), type(batch)) == (AlreadyExists, AlreadyExists)
         assert await client.list_placement_groups() == [first, last]
@@ -121,7 +128,7 @@ def test_another_namespaces_group_does_not_spoil_a_users_removal(client, with_cl
 
     async def work(user):
         own = await user.placement_group(ONE)
-        refused, removed = await outcomes(*map(user.remove_placement_group, [foreign.id, own]))
+        refused, removed = await outcomes(*map(user.remove_placement_group, [foreign, own]))
         assert (type(refused), removed) == (PermissionDenied, None)
         assert await user.list_placement_groups() == []
 
@@ -149,19 +156,34 @@ def test_calls_of_different_kinds_keep_their_order(with_client):
             client.placement_group(ONE, name="a"),
         )
         assert await client.list_placement_groups() == [other, new]
+        _, pause = await outcomes(client.remove_placement_group(new), new.pause())
+        assert isinstance(pause, NotFound)
+        last, _ = await asyncio.gather(client.placement_group(ONE), client.close())
+        with pytest.raises(GroupRemoved, match="was closed"):
+            await last.wait()
 
     with_client(work)
 
 
 def test_cancelling_one_of_several_creations_removes_only_its_group(client, with_client):
     async def work(own):
-        tasks = [asyncio.create_task(own.placement_group(ONE, name=name)) for name in "abc"]
+        tasks = [asyncio.create_task(own.placement_group(ONE)) for _ in range(3)]
         asyncio.get_running_loop().call_soon(tasks[1].cancel)
         first, cancelled, last = await outcomes(*tasks)
         assert isinstance(cancelled, asyncio.CancelledError)
         eventually(lambda: client.list_placement_groups() == [first, last])
 
     with_client(work)
+
+
+def test_a_connection_that_is_given_up_leaves_no_thread_waiting(gcs_cluster):
+    gcs_cluster.kill_daemon()
+    client = gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(client, 0.05))
+    assert not client.session.connection.opened.done()
+    with pytest.raises(ClientClosed):
+        client.session.open()
 
 
 def test_every_call_learns_that_the_client_is_closed(with_client):

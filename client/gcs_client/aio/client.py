@@ -2,18 +2,20 @@
 
 import asyncio
 from asyncio import wrap_future
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from gcs_client import tokens
 from gcs_client.aio.group import PlacementGroup
-from gcs_client.aio.sharing import Sharing
+from gcs_client.aio.sharing import ITEM_BYTES, Sharing
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
-from gcs_client.handle import GroupHandle, ids_of
+from gcs_client.handle import GroupHandle, came_from, ids_of
 from gcs_client.session import Session
 from gcs_client.specs import Amounts, Keywords, build_spec, build_specs
 from gcs_client.target import Target
+from gcs_client.view import GroupView
 from gcs_protos import limits
 from gcs_protos.requirements import DEFAULT_NAMESPACE
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
@@ -38,7 +40,7 @@ class Client:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._sharing = Sharing()
+        self._sharing = Sharing(session)
 
     async def placement_group(
         self,
@@ -52,16 +54,23 @@ class Client:
             {"bundles": bundles, "strategy": strategy, "name": name, "lifetime": lifetime}
             | keywords
         )
-        return (await self._create([spec]))[0]
+        if spec.name or spec.ByteSize() > ITEM_BYTES:
+            return (await self._create([spec]))[0]
+        request, index = self._sharing.add(self.session.create, spec)
+        return (await self._adopt(request.result(), request.outcome, slice(index, index + 1)))[0]
 
     async def placement_groups(self, specs: Sequence[Mapping[str, Any]]) -> list[PlacementGroup]:
         return await self._create(build_specs(specs))
 
     async def remove_placement_group(self, group_or_id: GroupHandle | str) -> None:
-        await self.remove_placement_groups([group_or_id])
+        if came_from(group_or_id, self.session):
+            request, _ = self._sharing.add(self.session.remove, group_or_id.id)
+            await request.result()
+        else:
+            await self.remove_placement_groups([group_or_id])
 
     async def remove_placement_groups(self, groups: Iterable[GroupHandle | str]) -> None:
-        await self._sharing.write(self.session.remove, ids_of(groups))
+        await wrap_future(self.session.remove(ids_of(groups)))
 
     async def get_placement_group(self, name_or_id: str) -> PlacementGroup:
         return PlacementGroup(self.session, await wrap_future(self.session.get(name_or_id)))
@@ -116,7 +125,11 @@ class Client:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await asyncio.to_thread(self.session.open)
+        try:
+            await asyncio.to_thread(self.session.open)
+        except asyncio.CancelledError:
+            self.session.connection.close(wait=False)
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -125,6 +138,17 @@ class Client:
     async def _create(self, specs: Sequence[PlacementGroupSpec]) -> list[PlacementGroup]:
         if not specs:
             return []
-        views, place = await self._sharing.write(self.session.create, specs, self.session.abandon)
+        creation = self.session.create(specs)
+        return await self._adopt(wrap_future(creation), creation, slice(None))
+
+    async def _adopt(
+        self, answer: Awaitable[list[GroupView]], creation: Future[list[GroupView]], place: slice
+    ) -> list[PlacementGroup]:
+        """Wait for handles to some of a creation's groups."""
+        try:
+            views = await answer
+        except asyncio.CancelledError:
+            self.session.abandon(creation, place)
+            raise
         burst.note_creation()
         return [PlacementGroup(self.session, view) for view in views[place]]

@@ -1,4 +1,7 @@
-"""Lets the writes that a loop's tasks make at one moment share a request."""
+"""Lets the writes that a loop's tasks make at one moment share a request.
+
+A request is refused whole, so only writes that cannot be refused on their own account may share.
+"""
 
 import asyncio
 import time
@@ -6,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from gcs_protos.errors import AlreadyExists, InvalidArgument, PermissionDenied
+from gcs_client.session import Session
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,77 +17,68 @@ Result = TypeVar("Result")
 # Enough to spread the cost of a request, and few enough that the daemon starts on the first
 # while the tasks make the next.
 _ITEMS = 50
+ITEM_BYTES = 2048
+"""The largest item that may share. A request full of these is within every limit."""
 
 
-class _Request(Generic[Item, Result]):
+class Request(Generic[Item, Result]):
+    """Some items, and what became of them."""
+
     def __init__(self, send: Callable[[Sequence[Item]], Future[Result]]) -> None:
         self.send = send
+        self.loop = asyncio.get_running_loop()
         self.items: list[Item] = []
-        self.outcome: Future[Result] | None = None
-        self.answered = asyncio.Event()
+        self.departed = False
+        self.outcome: Future[Result] = Future()
+        self._answered = asyncio.Event()
+        asyncio.wrap_future(self.outcome).add_done_callback(self._wake)
 
-    def depart(self) -> Future[Result]:
-        """Send it, unless that has been done."""
-        if self.outcome is None:
-            try:
-                self.outcome = self.send(self.items)
-            except Exception as error:
-                self.outcome = Future()
-                self.outcome.set_exception(error)
-            asyncio.wrap_future(self.outcome).add_done_callback(self._arrive)
-        return self.outcome
+    async def result(self) -> Result:
+        """Wait for the outcome. Cancelling this leaves the request alone."""
+        await self._answered.wait()
+        return self.outcome.result()
 
-    def _arrive(self, answer: asyncio.Future[Result]) -> None:
+    def depart(self) -> None:
+        """Send it. This may be called on any thread."""
+        self.departed = True
+        try:
+            self.send(self.items).add_done_callback(self._settle)
+        except Exception as error:
+            self.outcome.set_exception(error)
+
+    def _settle(self, sent: Future[Result]) -> None:
+        if error := sent.exception():
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(sent.result())
+
+    def _wake(self, answer: asyncio.Future[Result]) -> None:
         answer.exception()  # Or asyncio would log that nobody had looked.
-        self.answered.set()
+        self._answered.set()
 
 
 class Sharing:
-    """The request that is being filled on each loop. It leaves before the loop next sleeps."""
+    """Fills one request at a time. It leaves before any later call, and before the loop sleeps."""
 
-    def __init__(self) -> None:
-        self._filling: dict[asyncio.AbstractEventLoop, _Request[Any, Any]] = {}
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._latest: Request[Any, Any] | None = None
 
-    async def write(
-        self,
-        send: Callable[[Sequence[Item]], Future[Result]],
-        items: Sequence[Item],
-        abandon: Callable[[Future[Result], slice], object] | None = None,
-    ) -> tuple[Result, slice]:
-        """Have `send` called with these items among others. Returns its result, and their place.
-
-        `abandon` is given the same two if the caller is cancelled.
-        """
-        request = self._request_for(send, len(items))
-        while True:
-            place = slice(len(request.items), len(request.items) + len(items))
-            request.items += items
-            try:
-                if len(request.items) >= _ITEMS:
-                    request.depart()
-                    time.sleep(0)  # Lets the connection's thread have the interpreter.
-                await request.answered.wait()
-                return request.depart().result(), place
-            except asyncio.CancelledError:
-                if abandon is not None:
-                    abandon(request.depart(), place)
-                raise
-            except (InvalidArgument, AlreadyExists, PermissionDenied):
-                if len(request.items) == len(items):
-                    raise
-            # A refused request has changed nothing, and the fault may be another caller's.
-            request = _Request(send)
-            asyncio.get_running_loop().call_soon(request.depart)
-
-    def _request_for(
-        self, send: Callable[[Sequence[Item]], Future[Result]], count: int
-    ) -> _Request[Item, Result]:
-        loop = asyncio.get_running_loop()
-        if (request := self._filling.get(loop)) is None:
-            loop.call_soon(lambda: self._filling.pop(loop).depart())
-        elif not request.outcome and request.send == send and len(request.items) + count <= _ITEMS:
-            return request
-        else:
-            request.depart()
-        request = self._filling[loop] = _Request(send)
-        return request
+    def add(
+        self, send: Callable[[Sequence[Item]], Future[Result]], item: Item
+    ) -> tuple[Request[Item, Result], int]:
+        """Have `send` called with this item among others. Returns its request, and its index."""
+        session, loop = self._session, asyncio.get_running_loop()
+        session.connection.check_usable()  # Before the lock, which a fork may have inherited held.
+        with session.lock:
+            request = self._latest
+            if request is None or request.departed or (request.send, request.loop) != (send, loop):
+                request = self._latest = Request(send)
+                session.hold(request.depart)
+                loop.call_soon(session.flush)
+            index = len(request.items)
+            request.items.append(item)
+        if index + 1 >= _ITEMS:
+            session.flush()
+            time.sleep(0)  # Lets the connection's thread have the interpreter.
+        return request, index

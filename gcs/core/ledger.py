@@ -188,13 +188,16 @@ class Ledger:
             return
         if group.state == CREATED:
             group.waiting_since = self.clock.now
-        if indexes is None or len(indexes) + placement.missing == len(placement.slots):
-            self.cluster.release(placement.option.bundles, placement.slots)
+        bundles, slots = placement.option.bundles, placement.slots
+        # What was on a dead node is not given back: another may have joined under its id since.
+        if dead := {node.id for node in placement.shares if not node.alive}:
+            slots = [None if slot and slot.node_id in dead else slot for slot in slots]
+        if indexes is None or len(indexes) + placement.missing == len(slots):
+            self.cluster.release(bundles, slots)
             nodes = left = list(placement.shares)
             self._leave(group)
         else:
-            bundles, slots = zip(*placement.held(indexes), strict=True)
-            self.cluster.release(bundles, slots)
+            self.cluster.release([bundles[i] for i in indexes], [slots[i] for i in indexes])
             nodes = placement.clear(indexes)
             left = [node for node in nodes if node not in placement.shares]
         for node in left:

@@ -50,6 +50,8 @@ class Agents(Observer):
         self._timeout = node_timeout
         self._agents: dict[str, _Agent] = {}
         self._of_node: dict[str, _Agent] = {}
+        self._buried: set[str] = set()
+        """The nodes that have died in this turn, and so are not among the stored dead yet."""
         self._lagging: dict[_Agent, None] = {}
         self._last_lag = 0.0
         for node_id in self._scheduler.node_ids:
@@ -125,12 +127,14 @@ class Agents(Observer):
                 else:
                     unhurried[agent] = None
         self.unhurried.clear()
+        self._buried.clear()
         for agent in urgent:
             self._send(agent, AttachAgentResponse())
         if unhurried:
             self._send_soon(unhurried)
         for node in commit.nodes:
-            if not node.alive and (agent := self._agents.get(node.agent_id)) and agent.synced:
+            gone = not node.alive and node.node_id not in self._of_node
+            if gone and (agent := self._agents.get(node.agent_id)) and agent.synced:
                 self._send(agent, AttachAgentResponse(dead_node_ids=[node.node_id]))
 
     def tick(self, now: float) -> None:
@@ -173,7 +177,8 @@ class Agents(Observer):
             if node.outlives_agent:
                 # Its id is not the agent's to choose, so it cannot rejoin under another.
                 self._state.forget_dead_node(node.node_id)
-            if not self._state.dead_nodes.get(node.node_id):
+                self._buried.discard(node.node_id)
+            if not (node.node_id in self._buried or self._state.dead_nodes.get(node.node_id)):
                 node.agent_id, node.address = agent.id, agent.address
                 node.sequence = next(self._state.sequence)
                 self._scheduler.add_node(node)
@@ -183,6 +188,7 @@ class Agents(Observer):
         for node_id in sorted(node_ids):
             del self._of_node.pop(node_id).nodes[node_id]
             self._scheduler.node_died(node_id, cause)
+            self._buried.add(node_id)
 
     def _sync(self, agent: _Agent, call: Call, dead: list[str]) -> bool:
         if agent.call is call:

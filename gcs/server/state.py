@@ -141,7 +141,10 @@ class State:
             for node in decisions.nodes:
                 record = self._changes[Table.NODES][node.sequence] = node.SerializeToString()
                 if not node.alive:
+                    self.forget_dead_node(node.node_id)
                     self.dead_nodes.add(node.node_id, node.sequence, record, now)
+                if node.node_id in self.scheduler.node_ids:  # It may have died and returned.
+                    self.forget_dead_node(node.node_id)
         seconds = 0.0
         if self._changes:
             began = perf_counter()

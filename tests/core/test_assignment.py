@@ -1,5 +1,7 @@
 """Confirmation, refusal and silence, and the daemon's own absence."""
 
+import pytest
+
 from gcs.core import ledger
 from gcs_protos.v1.node_pb2 import HoldingReport
 from tests.core.world import cpu, option
@@ -161,3 +163,17 @@ def test_a_large_assignment_reaches_its_nodes_over_several_steps(world, monkeypa
     seen = len(world.decisions)
     assert world.create(cpu(1) * 5).state == "CREATED"
     assert [len(d.holdings) for d in world.decisions[seen:] if d.holdings] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("then", ["whole loss", "partial loss", "removal"])
+def test_a_node_that_returns_under_its_id_before_a_step_gains_nothing_from_the_past(world, then):
+    world.add_nodes("ab", CPU=4)
+    group = world.create(cpu(3, 3) if then == "partial loss" else cpu(3))
+    lost = group.nodes[0]
+    world.autostep = False
+    world.kill(lost)
+    world.add_node(lost, CPU=1)
+    if then == "removal":
+        world.remove(group)
+    world.settle()
+    assert world.free(lost) == {"CPU": 1}

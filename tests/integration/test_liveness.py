@@ -16,7 +16,10 @@ from gcs.testing.process import Process
 from gcs_client import ClientClosed, GroupRemoved
 from gcs_client.connection import Connection
 from gcs_client.target import Target
+from gcs_protos.methods import path_of
 from gcs_protos.v1.node_pb2 import NodeSpec
+from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
+from tests.integration.raw import Caller
 from tests.integration.relay import Relay
 from tests.waiting import eventually
 
@@ -158,6 +161,27 @@ def test_a_silent_node_is_declared_dead_and_rejoins_as_a_new_one():
         eventually(lambda: "silent" in client.nodes()[0].death_cause)
         os.kill(node.pid, signal.SIGCONT)
         assert next(placements).bundles[0].node_id != node.id
+
+
+@pytest.mark.parametrize("outlives_agent", [False, True])
+def test_a_node_that_dies_and_returns_in_one_commit_is_listed_once(
+    gcs_cluster, client, outlives_agent
+):
+    node = gcs_cluster.add_node({"CPU": 2}, simulated=True)
+    group = client.placement_group([{"CPU": 2}])
+    assert group.wait()
+    agent_id = client.nodes()[0].agent_id
+    again = NodeSpec(node_id=node.id, resources={"CPU": 1}, outlives_agent=outlives_agent)
+    reports = [
+        ReportAgentRequest(agent_id=agent_id, retired_node_ids=[node.id]),
+        ReportAgentRequest(agent_id=agent_id, added_nodes=[again]),
+    ]
+    with Caller(gcs_cluster.address, gcs_cluster.token) as caller:
+        assert (
+            caller.multiplex([(path_of(r), r.SerializeToString()) for r in reports]) == ["OK"] * 2
+        )
+    (listed,) = [each for each in client.nodes() if each.node_id == node.id]
+    assert (listed.alive, listed.resources_available["CPU"]) == (outlives_agent, outlives_agent)
 
 
 def test_a_stall_of_the_daemon_kills_no_node():

@@ -176,6 +176,17 @@ def test_cancelling_one_of_several_creations_removes_only_its_group(client, with
     with_client(work)
 
 
+def test_a_creation_that_outlives_its_loop_is_undone_quietly(gcs_cluster, client, caplog):
+    waiting = gcs_client.aio.Client(client.session)
+    gcs_cluster.kill_daemon()
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(waiting.placement_group(ONE), 0.05))
+    gcs_cluster.start_daemon()
+    marker = client.placement_group(ONE)
+    eventually(lambda: client.list_placement_groups() == [marker])
+    assert not caplog.records
+
+
 def test_a_connection_that_is_given_up_leaves_no_thread_waiting(gcs_cluster):
     gcs_cluster.kill_daemon()
     client = gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from gcs_client.session import Session
@@ -31,7 +32,7 @@ class Request(Generic[Item, Result]):
         self.departed = False
         self.outcome: Future[Result] = Future()
         self._answered = asyncio.Event()
-        asyncio.wrap_future(self.outcome).add_done_callback(self._wake)
+        self.outcome.add_done_callback(self._wake)
 
     async def result(self) -> Result:
         """Wait for the outcome. Cancelling this leaves the request alone."""
@@ -52,9 +53,9 @@ class Request(Generic[Item, Result]):
         else:
             self.outcome.set_result(sent.result())
 
-    def _wake(self, answer: asyncio.Future[Result]) -> None:
-        answer.exception()  # Or asyncio would log that nobody had looked.
-        self._answered.set()
+    def _wake(self, _: Future[Result]) -> None:
+        with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
+            self.loop.call_soon_threadsafe(self._answered.set)
 
 
 class Sharing:

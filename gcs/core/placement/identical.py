@@ -61,14 +61,13 @@ def lay_out(
     rows = problem.table.fitting(bundle, problem.compatible(allowed))
     if not len(rows):
         return None
-    costs = [problem.packing.costs(bundle, rows)]
-    if bias is not None:
-        costs[0] += bias[rows]
     if count == 1 and problem.load is None and not problem.domains:
-        return [(rows.item(costs[0].argmin()), 1)]  # No strategy has anything to say.
+        # No strategy has anything to say.
+        return [(rows.item(_row_costs(problem, bundle, rows, bias).argmin()), 1)]
     _, rooms, total = _room_in(problem, bundle, count, rows)
     if total < count:
         return None
+    costs = [_row_costs(problem, bundle, rows, bias)]
     deepest = len(rooms)
     for depth in range(deepest - 1, 0, -1):
         costs.insert(0, _domain_costs(problem, depth, count, Room(rows, rooms, total), costs[0]))
@@ -95,6 +94,13 @@ def lay_out(
                 yield
         shares = divided
     return [(rows.item(position), share) for position, share in shares]
+
+
+def _row_costs(problem: Problem, bundle: Bundle, rows: Ints, bias: Floats | None) -> Floats:
+    costs = problem.packing.costs(bundle, rows)
+    if bias is not None:
+        costs += bias[rows]
+    return costs
 
 
 def _parents(problem: Problem, depth: int, rows: Ints) -> Ints:

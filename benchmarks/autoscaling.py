@@ -14,15 +14,15 @@ from typing import Any
 
 from benchmarks.harness import Form, Row, seconds
 from benchmarks.ray_cluster import ray_environment
-from gcs.autoscaler.offer import Offer
-from gcs.autoscaler.planner import plan
+from gcs.autoscaler.planning.offer import Offer
+from gcs.autoscaler.planning.planner import plan
 from gcs.core import NewGroup, Scheduler, Settings
 from gcs.testing import LocalCluster
 from gcs_client import autoscaling
 from gcs_client.specs import build_spec
-from gcs_protos.labels import ACCELERATOR_TYPE
-from gcs_protos.nodes import parse_node
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.nodes import parse_node
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import NodeSpec

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from gcs import logs
 from gcs.testing import LocalCluster
 from gcs.testing.simulated import SimulatedAgent
-from gcs_client.target import Target
+from gcs_common.transport.target import Target
 
 NODES_PER_AGENT = 500
 

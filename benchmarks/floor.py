@@ -18,12 +18,12 @@ from typing import Any
 import grpc
 
 from gcs import rpc
-from gcs.server.authority import Authority
-from gcs.server.busy_poll import BusyPoll
+from gcs.server.auth.authority import Authority
+from gcs.server.engine.busy_poll import BusyPoll
 from gcs.server.settings import Settings
 from gcs.store import Table, open_store
-from gcs_client.target import Target
-from gcs_protos.trust import DAEMON_NAME, Address, Token
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import DAEMON_NAME, Address, Token
 
 RECORD = bytes(320)
 PING_INTERVAL = "grpc.http2.min_ping_interval_without_data_ms"

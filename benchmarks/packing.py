@@ -15,10 +15,10 @@ import numpy as np
 
 from benchmarks import trace
 from gcs.core.placement import Cluster, Found, Slot, search, settle
-from gcs_protos.labels import Selector
-from gcs_protos.nodes import parse_node
-from gcs_protos.quantities import CPU, GPU, MEMORY, UNIT, parse_resources
-from gcs_protos.requirements import Option, parse_option
+from gcs_common.model.labels import Selector
+from gcs_common.model.nodes import parse_node
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, parse_resources
+from gcs_common.model.requirements import Option, parse_option
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.spec_pb2 import SchedulingOption
 

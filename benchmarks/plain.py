@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from gcs_client.target import Target
+from gcs_common.transport.target import Target
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.group_service_pb2_grpc import PlacementGroupServiceStub

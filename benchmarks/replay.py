@@ -21,9 +21,9 @@ import numpy as np
 
 from benchmarks import trace
 from gcs.core import NewGroup, Scheduler, Settings
-from gcs_protos.labels import ACCELERATOR_TYPE, parse_selector
-from gcs_protos.nodes import parse_node
-from gcs_protos.requirements import Requirements, parse_requirements
+from gcs_common.model.labels import ACCELERATOR_TYPE, parse_selector
+from gcs_common.model.nodes import parse_node
+from gcs_common.model.requirements import Requirements, parse_requirements
 from gcs_protos.v1.node_pb2 import HoldingReport, NodeSpec
 from gcs_protos.v1.spec_pb2 import BundleSpec, PlacementGroupSpec, Policy, SchedulingOption
 

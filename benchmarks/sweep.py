@@ -27,7 +27,7 @@ from benchmarks.plain import PlainClient
 from benchmarks.queueing import create_many
 from benchmarks.scale import GROUPS_PER_NODE, NODE, populate
 from gcs.testing import LocalCluster
-from gcs_protos.methods import path_of
+from gcs_common.transport.methods import path_of
 from tests.postgres import run_postgres
 
 GROWTH = 10

@@ -8,7 +8,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from gcs_protos.labels import ACCELERATOR_TYPE
+from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_protos.v1.node_pb2 import NodeSpec
 from gcs_protos.v1.spec_pb2 import BundleSpec
 

@@ -2,6 +2,7 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
+COPY common common
 COPY protos protos
 COPY client client
 COPY gcs gcs

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from gcs_client import closing as closing
 from gcs_client.elastic import elastic
-from gcs_client.errors import (
+from gcs_client.work.context import Context, barrier, context
+from gcs_common.errors import (
     BarrierBroken,
     BarrierError,
     BarrierTimeout,
@@ -21,8 +22,7 @@ from gcs_client.errors import (
     TryAgain,
     WorkerCrashed,
 )
-from gcs_client.work.context import Context, barrier, context
-from gcs_protos.errors import (
+from gcs_common.model.errors import (
     AlreadyExists,
     FailedPrecondition,
     GcsError,

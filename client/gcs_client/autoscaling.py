@@ -3,11 +3,11 @@
 import time
 from concurrent.futures import Future
 
-from gcs_client.calls import Call
 from gcs_client.pages import collect
 from gcs_client.session import Session
-from gcs_protos import limits
-from gcs_protos.errors import GcsError
+from gcs_common.model import limits
+from gcs_common.model.errors import GcsError
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from gcs_protos import limits
-from gcs_protos.errors import InvalidArgument, quote
+from gcs_common.model import limits
+from gcs_common.model.errors import InvalidArgument, quote
 
 
 def elastic(

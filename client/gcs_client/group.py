@@ -16,7 +16,7 @@ from gcs_client.history import HistoryEvent, history_of
 from gcs_client.snapshots import Placement
 from gcs_client.view import GroupView
 from gcs_client.work import runs
-from gcs_protos.errors import GcsError
+from gcs_common.model.errors import GcsError
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 if TYPE_CHECKING:

@@ -11,17 +11,17 @@ from dataclasses import replace
 from typing import Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
-from gcs_client.errors import GroupRemoved
 from gcs_client.explanations import Explanation
 from gcs_client.session import Session
 from gcs_client.snapshots import Option, Placement
 from gcs_client.specs import Amounts, number, text
 from gcs_client.submission import Needs
-from gcs_client.target import Target
 from gcs_client.view import GroupView, Listener
 from gcs_client.work.executor import Executor
 from gcs_client.work.gang import Gang, Observer
-from gcs_protos.errors import GcsError, InvalidArgument, PermissionDenied, quote
+from gcs_common.errors import GroupRemoved
+from gcs_common.model.errors import GcsError, InvalidArgument, PermissionDenied, quote
+from gcs_common.transport.target import Target
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import RunSpec
 

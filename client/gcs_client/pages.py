@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from gcs_protos.errors import Expired, GcsError
+from gcs_common.model.errors import Expired, GcsError
 
 R = TypeVar("R", bound=Message)
 T = TypeVar("T")

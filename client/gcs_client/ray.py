@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gcs_client.errors import GroupMoved
 from gcs_client.specs import Amounts
 from gcs_client.submission import Needs
 from gcs_client.view import GroupView
-from gcs_protos.errors import FailedPrecondition
-from gcs_protos.labels import POOL
-from gcs_protos.quantities import CPU, GPU, MEMORY, to_amounts
-from gcs_protos.trust import BRIDGE_PREFIX
+from gcs_common.errors import GroupMoved
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import CPU, GPU, MEMORY, to_amounts
+from gcs_common.transport.trust import BRIDGE_PREFIX
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup as NativeGroup

@@ -14,18 +14,18 @@ from google.protobuf.message import Message
 
 from gcs_client import closing
 from gcs_client.burst import burst
-from gcs_client.calls import Unary
-from gcs_client.connection import LONGEST_DELAY, Connection
-from gcs_client.errors import ClientClosed, SerializationError
 from gcs_client.explanations import Explanation
 from gcs_client.pages import collect
 from gcs_client.specs import build_nodes, flag, number, text
-from gcs_client.target import Target
 from gcs_client.view import GroupView
 from gcs_client.watches import Lease, Watch
-from gcs_protos import limits
-from gcs_protos.errors import GcsError, InvalidArgument, Unavailable, quote
-from gcs_protos.requirements import parse_namespace
+from gcs_common.errors import ClientClosed, SerializationError
+from gcs_common.model import limits
+from gcs_common.model.errors import GcsError, InvalidArgument, Unavailable, quote
+from gcs_common.model.requirements import parse_namespace
+from gcs_common.transport.calls import Unary
+from gcs_common.transport.connection import LONGEST_DELAY, Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1 import autoscaler_service_pb2 as autoscaler_pb
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from gcs_protos import requirements
-from gcs_protos.quantities import to_amounts
+from gcs_common.model import requirements
+from gcs_common.model.quantities import to_amounts
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.spec_pb2 import Strategy
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeAlias, TypedDict
 
-from gcs_protos import labels, limits
-from gcs_protos.errors import InvalidArgument, quote
-from gcs_protos.requirements import STRATEGIES, Strategy, parse_requirements
+from gcs_common.model import labels, limits
+from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model.requirements import STRATEGIES, Strategy, parse_requirements
 from gcs_protos.v1.node_pb2 import NodeSpec
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec, Policy, SchedulingOption
 

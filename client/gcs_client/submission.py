@@ -5,10 +5,10 @@ from numbers import Integral
 from typing import NamedTuple, Self
 
 from gcs_client import specs
-from gcs_client.errors import InfeasibleOnActiveOption
-from gcs_protos.errors import InvalidArgument, quote
-from gcs_protos.quantities import Resources, parse_resources, to_amounts
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.errors import InfeasibleOnActiveOption
+from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model.quantities import Resources, parse_resources, to_amounts
+from gcs_common.model.requirements import Bundle, Option
 
 
 class Needs(NamedTuple):

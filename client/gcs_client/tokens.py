@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from gcs_client.pages import collect
 from gcs_client.session import Session
 from gcs_client.specs import text
-from gcs_protos.errors import InvalidArgument, quote
+from gcs_common.model.errors import InvalidArgument, quote
 from gcs_protos.v1 import token_service_pb2 as pb
 
 ROLES = {name.lower().replace("_", "-"): role for name, role in pb.TokenInfo.Role.items() if role}

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TypeAlias
 
-from gcs_client.errors import GroupRemoved
 from gcs_client.snapshots import Option, Placement, options_of, placement_of
-from gcs_protos.errors import GcsError
-from gcs_protos.requirements import Requirements, parse_requirements
+from gcs_common.errors import GroupRemoved
+from gcs_common.model.errors import GcsError
+from gcs_common.model.requirements import Requirements, parse_requirements
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 Listener: TypeAlias = Callable[["GroupView"], object]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from gcs_client.calls import Call
-from gcs_client.errors import Unproven
 from gcs_client.view import GroupView
-from gcs_protos.errors import GcsError, NotFound, Unauthenticated
+from gcs_common.errors import Unproven
+from gcs_common.model.errors import GcsError, NotFound, Unauthenticated
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import group_service_pb2 as pb
 
 

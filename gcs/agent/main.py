@@ -12,18 +12,18 @@ from typing import TypeVar
 
 import structlog
 
-from gcs.agent import offer
-from gcs.agent.certificate import Certificate
-from gcs.agent.holder import BundleHolder
-from gcs.agent.link import Link, enroll
-from gcs.agent.service import make_router
+from gcs.agent.execution.holder import BundleHolder
+from gcs.agent.execution.service import make_router
+from gcs.agent.host import offer
+from gcs.agent.link.certificate import Certificate
+from gcs.agent.link.link import Link, enroll
 from gcs.agent.settings import NodeSettings
 from gcs.rpc import listen, make_server
-from gcs_client.calls import Unary
-from gcs_client.connection import Connection
-from gcs_client.target import Target
-from gcs_protos import limits
-from gcs_protos.errors import GcsError
+from gcs_common.model import limits
+from gcs_common.model.errors import GcsError
+from gcs_common.transport.calls import Unary
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_service_pb2 import DrainNodeRequest, DrainNodeResponse
 
 log = structlog.get_logger()

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gcs.autoscaler import providers
-from gcs.files import reader
-from gcs.files.model import Amounts, Misplaced, Model, Seconds, Text, Verbatim
-from gcs_protos import labels, limits
-from gcs_protos.errors import InvalidArgument, cause_of, quote
-from gcs_protos.nodes import parse_node
-from gcs_protos.trust import Address
+from gcs.config import reader
+from gcs.config.model import Amounts, Misplaced, Model, Seconds, Text, Verbatim
+from gcs_common.model import labels, limits
+from gcs_common.model.errors import InvalidArgument, cause_of, quote
+from gcs_common.model.nodes import parse_node
+from gcs_common.transport.trust import Address
 from gcs_protos.v1.node_pb2 import NodeSpec
 
 Options = TypeVar("Options", bound=providers.Options)

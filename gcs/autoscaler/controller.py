@@ -11,12 +11,12 @@ import structlog
 from gcs.autoscaler import providers, report
 from gcs.autoscaler.config import AnyConfig
 from gcs.autoscaler.fleet import Census, Fleet, out_of_stock
-from gcs.autoscaler.offer import Offer
-from gcs.autoscaler.planner import Plan, plan
+from gcs.autoscaler.planning.offer import Offer
+from gcs.autoscaler.planning.planner import Plan, plan
 from gcs.autoscaler.providers import Instance, Launch, OutOfStock, Provider
 from gcs_client import Client, autoscaling
-from gcs_protos import limits
-from gcs_protos.errors import FailedPrecondition, GcsError, NotFound
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, GcsError, NotFound
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 
 log = structlog.get_logger()

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import structlog
 
 from gcs.autoscaler.config import AnyConfig
-from gcs.autoscaler.offer import Offer
+from gcs.autoscaler.planning.offer import Offer
+from gcs.autoscaler.planning.snapshot import is_retired
 from gcs.autoscaler.providers import Instance, State
-from gcs.autoscaler.sketch import is_retired
 from gcs_protos.v1.node_pb2 import Node
 
 log = structlog.get_logger()

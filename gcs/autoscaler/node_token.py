@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 
 from gcs_client import Client
-from gcs_protos.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
-from gcs_protos.trust import Token
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
+from gcs_common.transport.trust import Token
 
 VARIABLE = "GCS_NODE_TOKEN"
 

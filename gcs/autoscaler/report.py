@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gcs.autoscaler.config import AnyConfig
 from gcs.autoscaler.fleet import Census
-from gcs.autoscaler.offer import Offer
-from gcs.autoscaler.planner import Plan
-from gcs.autoscaler.shopper import is_unlaunched
-from gcs_protos import limits
+from gcs.autoscaler.planning.estimator import is_unlaunched
+from gcs.autoscaler.planning.offer import Offer
+from gcs.autoscaler.planning.planner import Plan
+from gcs_common.model import limits
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, OptionReport
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 

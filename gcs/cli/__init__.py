@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from gcs.cli.exits import exit_code
 from gcs.cli.text import plain
-from gcs_protos.errors import GcsError, InvalidArgument, quote
+from gcs_common.model.errors import GcsError, InvalidArgument, quote
 
 # Under each heading of `gcs --help`, a subcommand's name, the module of this package that defines
 # it, and its line. The module has a function or a `typer.Typer` of that name, or after a colon.

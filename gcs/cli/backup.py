@@ -13,10 +13,11 @@ from gcs.cli.connection import connected, find_node
 from gcs.store import open_store
 from gcs.store.backup_file import read_backup, write_backup
 from gcs_client import Client
-from gcs_client.calls import Call
 from gcs_client.pages import collect
-from gcs_protos import limits, local
-from gcs_protos.errors import FailedPrecondition, GcsError, InvalidArgument
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
+from gcs_common.transport import local
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import backup_service_pb2 as pb
 
 _RESTORE_TIMEOUT = 60.0
@@ -50,8 +51,10 @@ def restore(
     ] = None,
 ) -> None:
     """Load a backup where no cluster is stored. Stop the old daemons first."""
-    from gcs.server import restore as restoring  # The other commands need none of the daemon.
     from gcs.server.data_dir import DataDir
+    from gcs.server.recovery import (
+        restore as restoring,  # The other commands need none of the daemon.
+    )
 
     if _is_typed(ctx, "data_dir"):
         if _is_typed(ctx, "store"):

@@ -14,14 +14,14 @@ import typer
 from gcs.cli import options, text
 from gcs.cli.output import LiveLine
 from gcs_client import Client, Node, PlacementGroupTableData
-from gcs_client.connection import Connection
 from gcs_client.pages import collect
 from gcs_client.session import Session
 from gcs_client.specs import text as check_text
-from gcs_client.target import Target
-from gcs_protos.errors import GcsError, InvalidArgument, NotFound, quote
-from gcs_protos.requirements import DEFAULT_NAMESPACE
-from gcs_protos.text import normal
+from gcs_common.model.errors import GcsError, InvalidArgument, NotFound, quote
+from gcs_common.model.requirements import DEFAULT_NAMESPACE
+from gcs_common.model.text import normal
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1 import group_service_pb2 as pb
 
 Record = PlacementGroupTableData

@@ -13,8 +13,8 @@ from gcs.cli.spec_options import with_specs
 from gcs.cli.wait import settle
 from gcs_client import AlreadyExists, Client, FailedPrecondition, NotFound
 from gcs_client.history import option_name
-from gcs_protos.errors import quote
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.errors import quote
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 _REASONS_SHOWN = 3

@@ -10,9 +10,9 @@ import typer
 from gcs.cli import options
 from gcs.cli.connection import connect
 from gcs.dashboard.passes import FOLDER, Passes
-from gcs_client.target import Target
-from gcs_protos import local
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.transport import local
+from gcs_common.transport.target import Target
 
 
 def dashboard(

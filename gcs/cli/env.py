@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gcs_protos import local
-from gcs_protos.errors import Unavailable
+from gcs_common.model.errors import Unavailable
+from gcs_common.transport import local
 
 
 def env(

@@ -1,6 +1,6 @@
 """The exit code for each kind of failure. Scripts rely on these, so they never change."""
 
-from gcs_protos import errors
+from gcs_common.model import errors
 
 
 class TimedOut(errors.GcsError):

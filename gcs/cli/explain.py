@@ -8,7 +8,7 @@ from gcs.cli.connection import Group, connected, find_group
 from gcs.cli.output import Colored
 from gcs.cli.spec_options import with_specs
 from gcs_client import Client, Explanation
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec, SchedulingOption
 
 _VERDICTS = {

@@ -10,7 +10,7 @@ import typer
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import Record, connected, fetch_groups, find_node
 from gcs_client import Client
-from gcs_protos.text import normal
+from gcs_common.model.text import normal
 
 _FILTERS = "Filters"
 

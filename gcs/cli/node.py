@@ -10,7 +10,7 @@ from gcs.agent.settings import NodeSettings
 from gcs.cli import options
 from gcs.cli.options import parse_amounts, parse_pairs
 from gcs.logs import LogFormat, LogLevel
-from gcs_protos.quantities import CPU, GPU, MEMORY
+from gcs_common.model.quantities import CPU, GPU, MEMORY
 
 _PANEL = "Node"
 _option = partial(options.option, _PANEL)
@@ -79,7 +79,7 @@ def node(
     SIGTERM moves its groups away with notice, then ends it. Ctrl-C ends it at once.
     """
     from gcs.agent.main import run_until_signalled
-    from gcs_client.target import Target
+    from gcs_common.transport.target import Target
 
     settings = NodeSettings(
         resources=node_resources(cpus, gpus, memory, resource),

@@ -11,8 +11,8 @@ from gcs.cli.connection import connected, fetch_groups, find_node, node_argument
 from gcs.cli.groups import on_node, print_groups
 from gcs.cli.output import Colored
 from gcs_client import Client, Node
-from gcs_protos import labels
-from gcs_protos.quantities import CPU, GPU, MEMORY
+from gcs_common.model import labels
+from gcs_common.model.quantities import CPU, GPU, MEMORY
 
 _COLUMNS = (CPU, GPU, MEMORY)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from gcs.files.amounts import parse_amount, parse_seconds
+from gcs.config.amounts import parse_amount, parse_seconds
 from gcs.logs import LogFormat, LogLevel
-from gcs_protos.errors import InvalidArgument, quote
+from gcs_common.model.errors import InvalidArgument, quote
 
 Command = Callable[..., None]
 

@@ -10,8 +10,8 @@ import typer
 from gcs import logs
 from gcs.cli import options
 from gcs.logs import LogFormat, LogLevel
-from gcs_protos import limits
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition
 
 ray = typer.Typer(help="Place groups on a Ray cluster.", no_args_is_help=True, add_completion=False)
 
@@ -45,7 +45,7 @@ def bridge(
     if importlib.util.find_spec("ray") is None:
         raise FailedPrecondition("the bridge needs Ray. Install gcs-placement's 'ray' extra")
     from gcs.ray.bridge import Bridge
-    from gcs_client.target import Target
+    from gcs_common.transport.target import Target
 
     logs.configure(log_format, log_level)
     patience = limits.check_seconds(patience, "--patience")
@@ -63,7 +63,7 @@ def forget(
 ) -> None:
     """Declare dead the nodes of a Ray cluster that is gone, so that its groups move elsewhere."""
     from gcs.ray import identity
-    from gcs_client.target import Target
+    from gcs_common.transport.target import Target
 
     identity.forget(Target.discover(address, token), pool)
     print(f"the pool {pool} has no nodes")

@@ -17,7 +17,7 @@ from gcs.cli.spec_options import read_specs
 from gcs_client import Client, PlacementGroup, RankFailed
 from gcs_client.work import detached, runs
 from gcs_client.work.gang import exit_code_of
-from gcs_protos.errors import InvalidArgument
+from gcs_common.model.errors import InvalidArgument
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.work_pb2 import RunSpec
 

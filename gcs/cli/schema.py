@@ -2,7 +2,7 @@
 
 import json
 
-from gcs.files.spec import GroupSpec
+from gcs.config.spec import GroupSpec
 
 
 def schema() -> None:

@@ -14,10 +14,10 @@ from gcs.dashboard import launcher
 from gcs.dashboard.passes import FOLDER, Passes
 from gcs.logs import LogFormat, LogLevel
 from gcs.server import daemon
-from gcs.server.credentials import Published
+from gcs.server.auth.credentials import Published
 from gcs.server.settings import Settings
-from gcs_protos import local
-from gcs_protos.trust import Address
+from gcs_common.transport import local
+from gcs_common.transport.trust import Address
 
 
 def stop_on_signal() -> asyncio.Event:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gcs.cli import options
-from gcs.files.amounts import parse_bytes
+from gcs.config.amounts import parse_bytes
 from gcs.logs import LogFormat, LogLevel
 from gcs.server.settings import Settings
-from gcs_protos.errors import InvalidArgument
+from gcs_common.model.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from gcs.files.reader import Document
+    from gcs.config.reader import Document
 
 _SECTION = "Daemon"
 _TYPES = typing.get_type_hints(Settings)
@@ -85,8 +85,8 @@ def _read(path: Path) -> tuple["Document", dict[str, Any]]:
     # Pydantic is slow to import, and a daemon with no file does without it.
     from pydantic import BeforeValidator, create_model
 
-    from gcs.files import reader
-    from gcs.files.model import Model, Seconds
+    from gcs.config import reader
+    from gcs.config.model import Model, Seconds
 
     any_case = BeforeValidator(lambda given: str(given).lower())
     written = {

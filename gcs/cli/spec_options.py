@@ -15,11 +15,11 @@ from gcs.cli.options import (
     provide,
     seconds_option,
 )
-from gcs.files.amounts import parse_seconds
+from gcs.config.amounts import parse_seconds
 from gcs_client.specs import build_spec
-from gcs_protos import limits
-from gcs_protos.errors import InvalidArgument, quote
-from gcs_protos.requirements import STRATEGIES
+from gcs_common.model import limits
+from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model.requirements import STRATEGIES
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 _SHAPE, _POLICY = "Group", "Policy"
@@ -134,7 +134,7 @@ with_specs = provide("specs", read_specs)
 
 
 def _from_files(files: list[Path], overrides: dict[str, Any]) -> list[PlacementGroupSpec]:
-    from gcs.files import spec  # Pydantic is slow to import, and flags do without it.
+    from gcs.config import spec  # Pydantic is slow to import, and flags do without it.
 
     build_spec({"bundles": [{"CPU": 1}], **overrides})  # So that no file is blamed for a flag.
     specs = []

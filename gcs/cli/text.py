@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from gcs_protos.text import is_plain
+from gcs_common.model.text import is_plain
 
 _SHORT_ID = 8
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

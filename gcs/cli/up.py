@@ -10,7 +10,7 @@ from gcs.cli.server import announce, announce_dashboard, serve, stop_on_signal
 from gcs.cli.settings import with_settings
 from gcs.logs import LogFormat, LogLevel
 from gcs.server.settings import Settings
-from gcs_client.target import Target
+from gcs_common.transport.target import Target
 
 
 @with_settings

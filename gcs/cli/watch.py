@@ -8,8 +8,8 @@ from typing import Annotated
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import Record, connected, find_group, group_argument
 from gcs_client import Client, GcsError, NotFound
-from gcs_client.calls import Call
 from gcs_client.history import history_of
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import group_service_pb2 as pb
 
 _QUIET_SECONDS = 1.0

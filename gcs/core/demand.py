@@ -9,7 +9,7 @@ from gcs.core.group import Group, Placement
 from gcs.core.ledger import Ledger
 from gcs.core.placement import repair_constraints
 from gcs.core.wants import Fixed, Kind, drained_nodes
-from gcs_protos.requirements import Requirements
+from gcs_common.model.requirements import Requirements
 from gcs_protos.v1.demand_pb2 import GangResourceRequest, MissingBundles
 
 

@@ -10,8 +10,8 @@ from gcs.core.placement import Cluster, Found
 from gcs.core.placement.node import amount
 from gcs.core.shapes import Shape
 from gcs.core.tasks import Task
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Option
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Option
 
 Leaves: TypeAlias = Callable[[Group], bool]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from gcs.core.node import Node
 from gcs.core.outlook import UNREPORTED
 from gcs.core.placement import Slot
-from gcs_protos.requirements import Bundle, Option, Requirements
+from gcs_common.model.requirements import Bundle, Option, Requirements
 from gcs_protos.v1.group_pb2 import (
     BundleGrant,
     Notice,

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from gcs.core.node import Node
 from gcs.core.placement.problem import effective_strategies
-from gcs_protos.labels import Selector
-from gcs_protos.quantities import CPU, GPU, MEMORY, UNIT
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.labels import Selector
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
+from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 Amounts: TypeAlias = Sequence[int]

@@ -12,9 +12,9 @@ from gcs.core.placement import Cluster, Found, Slot
 from gcs.core.placement.node import amount
 from gcs.core.placement.problem import effective_strategies
 from gcs.core.shapes import Shape
-from gcs_protos.labels import NODE_ID, POOL
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.labels import NODE_ID, POOL
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.autoscaler_report_pb2 import IntendedBundle
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 

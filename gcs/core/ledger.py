@@ -11,7 +11,7 @@ from gcs.core.node import Node
 from gcs.core.placement import Cluster
 from gcs.core.settings import Settings
 from gcs.core.timers import Clock
-from gcs_protos.quantities import UNIT, Resources, to_amounts
+from gcs_common.model.quantities import UNIT, Resources, to_amounts
 from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.node_pb2 import HeldBundle, Holding
 

@@ -14,8 +14,8 @@ from gcs.core.node import Node
 from gcs.core.placement import Slot
 from gcs.core.settings import Settings
 from gcs.core.wants import drain_deadline, drained_nodes
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Bundle
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.group_pb2 import Notice
 
 

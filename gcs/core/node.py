@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from gcs_protos import limits
-from gcs_protos.quantities import parse_resources
+from gcs_common.model import limits
+from gcs_common.model.quantities import parse_resources
 from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from gcs.core.group import Group
 from gcs.core.ledger import Ledger
 from gcs.core.outlook import UNREPORTED, Outlook, Remark
-from gcs_protos import limits
-from gcs_protos.errors import FailedPrecondition, quote
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, quote
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus, OptionReport
 
 _UNOBTAINABLE = OptionReport.UNOBTAINABLE

@@ -9,8 +9,8 @@ from gcs.core.moves import Moves, attempted, cooldown
 from gcs.core.node import Node
 from gcs.core.placement import Slot
 from gcs.core.wants import overdue_at
-from gcs_protos.errors import GcsError
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.errors import GcsError
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.group_pb2 import Notice, PlannedMove
 

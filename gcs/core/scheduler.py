@@ -18,8 +18,8 @@ from gcs.core.settings import Settings
 from gcs.core.starvation import Holds
 from gcs.core.survey import Survey
 from gcs.core.wants import want_of
-from gcs_protos.errors import AlreadyExists, FailedPrecondition, NotFound, quote
-from gcs_protos.requirements import Requirements
+from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
+from gcs_common.model.requirements import Requirements
 from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.explanation_pb2 import Explanation
 from gcs_protos.v1.history_pb2 import GroupEvent

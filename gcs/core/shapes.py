@@ -15,7 +15,7 @@ from gcs.core.placement import (
     search,
 )
 from gcs.core.wants import Fixed
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, Option
 
 
 class Shape(NamedTuple):

@@ -15,7 +15,7 @@ from gcs.core.node import Node
 from gcs.core.shapes import Shape, shapes_of
 from gcs.core.tasks import Task, while_unchanged
 from gcs.core.wants import Kind
-from gcs_protos.requirements import Option
+from gcs_common.model.requirements import Option
 
 _HOLDS = 16
 _OVERTAKERS = 20_000

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gcs.core.ledger import Ledger
 from gcs.core.node import Node
-from gcs_protos.errors import AlreadyExists, quote
+from gcs_common.model.errors import AlreadyExists, quote
 from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 

@@ -13,7 +13,7 @@ from gcs.core.shapes import Shape, shapes_of, whole
 from gcs.core.starvation import Holds
 from gcs.core.tasks import Task
 from gcs.core.wants import Kind, Want
-from gcs_protos.requirements import Option
+from gcs_common.model.requirements import Option
 
 _SEARCHES_PER_SLICE = 32
 _DIAGNOSED_NODES_PER_SLICE = 40_000

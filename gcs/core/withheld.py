@@ -3,9 +3,9 @@
 from gcs.core.group import Held
 from gcs.core.node import Node
 from gcs.core.placement import Cluster, Slot
-from gcs_protos import limits
-from gcs_protos.quantities import GPU, parse_resources
-from gcs_protos.requirements import Bundle
+from gcs_common.model import limits
+from gcs_common.model.quantities import GPU, parse_resources
+from gcs_common.model.requirements import Bundle
 
 
 def set_aside(cluster: Cluster, node: Node) -> None:

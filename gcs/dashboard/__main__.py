@@ -9,9 +9,9 @@ from pathlib import Path
 
 from gcs.dashboard.passes import FOLDER, Passes
 from gcs.dashboard.site import serve
-from gcs_client.target import Target
-from gcs_protos.errors import Unauthenticated
-from gcs_protos.local import Credentials
+from gcs_common.model.errors import Unauthenticated
+from gcs_common.transport.local import Credentials
+from gcs_common.transport.target import Target
 
 _IDLE_SECONDS = 60.0
 _NICENESS = 10

@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 
 from gcs.dashboard.passes import FOLDER, Passes
-from gcs_protos.trust import Address
+from gcs_common.transport.trust import Address
 
 log = structlog.get_logger()
 

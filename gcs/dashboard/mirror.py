@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gcs_client.calls import Call
 from gcs_client.session import Session
-from gcs_protos.errors import GcsError, Unavailable
+from gcs_common.model.errors import GcsError, Unavailable
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 

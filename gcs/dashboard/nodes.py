@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from gcs_protos import labels
-from gcs_protos.quantities import CPU, GPU
+from gcs_common.model import labels
+from gcs_common.model.quantities import CPU, GPU
 from gcs_protos.v1.node_pb2 import Node
 
 Json: TypeAlias = dict[str, Any]

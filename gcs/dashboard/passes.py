@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gcs_protos.trust import digest
+from gcs_common.transport.trust import digest
 
 FOLDER = "dashboard"
 """Where in a daemon's data folder its dashboard's passes are."""

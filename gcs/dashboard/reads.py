@@ -10,7 +10,7 @@ from gcs.dashboard.nodes import Fleet
 from gcs_client.autoscaling import autoscalers
 from gcs_client.explanations import Explanation
 from gcs_client.session import Session
-from gcs_protos.errors import FailedPrecondition, NotFound, PermissionDenied
+from gcs_common.model.errors import FailedPrecondition, NotFound, PermissionDenied
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerStatus
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record

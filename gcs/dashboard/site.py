@@ -13,8 +13,14 @@ from aiohttp import web
 from gcs.dashboard.passes import Passes
 from gcs.dashboard.views import Query, Views
 from gcs_client.session import Session
-from gcs_client.target import Target
-from gcs_protos.errors import GcsError, InvalidArgument, NotFound, PermissionDenied, Unauthenticated
+from gcs_common.model.errors import (
+    GcsError,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    Unauthenticated,
+)
+from gcs_common.transport.target import Target
 
 _HEADERS = {
     "Content-Security-Policy": (

@@ -13,8 +13,8 @@ from gcs.dashboard.mirror import Mirror, Row, row_of
 from gcs.dashboard.nodes import Fleet, Json
 from gcs.dashboard.reads import Reads
 from gcs_client.session import Session
-from gcs_protos.errors import InvalidArgument, NotFound, quote
-from gcs_protos.quantities import CPU, GPU, MEMORY
+from gcs_common.model.errors import InvalidArgument, NotFound, quote
+from gcs_common.model.quantities import CPU, GPU, MEMORY
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerStatus, OptionReport
 

@@ -13,17 +13,17 @@ from typing import NoReturn
 
 import structlog
 
-from gcs.agent.link import Link
+from gcs.agent.link.link import Link
 from gcs.ray.demand import CALL_TIMEOUT, Demand
 from gcs.ray.identity import check_attached, identify
 from gcs.ray.native import Native, Usage
 from gcs.ray.offers import Offers
 from gcs.ray.pins import Pins
-from gcs_client.connection import Connection
 from gcs_client.session import Session
-from gcs_client.target import Target
-from gcs_protos.errors import GcsError
-from gcs_protos.requirements import DEFAULT_NAMESPACE
+from gcs_common.model.errors import GcsError
+from gcs_common.model.requirements import DEFAULT_NAMESPACE
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import Node
 
 log = structlog.get_logger()

@@ -12,9 +12,9 @@ from gcs.ray.native import Native
 from gcs.ray.rotation import Rotation, Turn
 from gcs_client import autoscaling
 from gcs_client.session import Session
-from gcs_protos.labels import POOL
-from gcs_protos.quantities import to_amounts
-from gcs_protos.requirements import Option, parse_option
+from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import to_amounts
+from gcs_common.model.requirements import Option, parse_option
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1 import group_service_pb2 as group_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport

@@ -6,13 +6,13 @@ from typing import Any
 
 import structlog
 
-from gcs.agent.link import Link, enroll
-from gcs_client.calls import Unary
-from gcs_client.connection import Connection
-from gcs_client.target import Target
-from gcs_protos import labels, limits
-from gcs_protos.errors import AlreadyExists, PermissionDenied
-from gcs_protos.trust import BRIDGE_PREFIX
+from gcs.agent.link.link import Link, enroll
+from gcs_common.model import labels, limits
+from gcs_common.model.errors import AlreadyExists, PermissionDenied
+from gcs_common.transport.calls import Unary
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import BRIDGE_PREFIX
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.node_service_pb2 import EnrollAgentResponse

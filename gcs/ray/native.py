@@ -13,7 +13,7 @@ from ray._private.worker import global_worker
 from ray.core.generated import gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
-from gcs_protos.errors import Unavailable
+from gcs_common.model.errors import Unavailable
 from gcs_protos.ray import autoscaler_pb2
 
 Amounts: TypeAlias = dict[str, float]

@@ -8,10 +8,10 @@ from typing import Any
 import structlog
 
 from gcs.ray.native import Amounts, Native, Usage
-from gcs_protos.errors import InvalidArgument
-from gcs_protos.labels import POOL
-from gcs_protos.nodes import parse_node
-from gcs_protos.quantities import GPU, MEMORY
+from gcs_common.model.errors import InvalidArgument
+from gcs_common.model.labels import POOL
+from gcs_common.model.nodes import parse_node
+from gcs_common.model.quantities import GPU, MEMORY
 from gcs_protos.v1.node_pb2 import NodeSpec
 
 log = structlog.get_logger()

@@ -13,11 +13,11 @@ from google.protobuf.message import Message
 from gcs import rpc
 from gcs.ray.protocol import Caller, Protocol
 from gcs.server.settings import Settings
-from gcs_client.target import Target
-from gcs_protos import limits
-from gcs_protos.local import Credentials
+from gcs_common.model import limits
+from gcs_common.transport.local import Credentials
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import Address
 from gcs_protos.ray import autoscaler_pb2 as pb
-from gcs_protos.trust import Address
 
 log = structlog.get_logger()
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gcs.ray.rotation import Turn
-from gcs_protos.labels import Term
-from gcs_protos.quantities import to_amounts
+from gcs_common.model.labels import Term
+from gcs_common.model.quantities import to_amounts
+from gcs_common.model.requirements import Bundle, parse_option
 from gcs_protos.ray import autoscaler_pb2 as pb
-from gcs_protos.requirements import Bundle, parse_option
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD, Strategy

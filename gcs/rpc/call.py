@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 from gcs.rpc.outbox import Outbox
-from gcs_protos.errors import GcsError
+from gcs_common.model.errors import GcsError
 from gcs_protos.v1.multiplex_service_pb2 import ReplyFrame
 
 P = TypeVar("P")

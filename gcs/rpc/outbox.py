@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gcs_protos.errors import GcsError, Overloaded, Unavailable
+from gcs_common.model.errors import GcsError, Overloaded, Unavailable
 from gcs_protos.v1.multiplex_service_pb2 import ReplyFrame
 
 if TYPE_CHECKING:

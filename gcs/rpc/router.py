@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError, Message
 
 from gcs.rpc.call import Call
 from gcs.rpc.outbox import Budget, Outbox
-from gcs_protos import limits
-from gcs_protos.errors import (
+from gcs_common.model import limits
+from gcs_common.model.errors import (
     GcsError,
     InvalidArgument,
     Unauthenticated,

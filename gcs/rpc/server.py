@@ -12,16 +12,16 @@ import grpc
 from gcs.rpc.call import Call
 from gcs.rpc.outbox import Outbox
 from gcs.rpc.router import Router
-from gcs_protos import limits
-from gcs_protos.errors import (
+from gcs_common.model import limits
+from gcs_common.model.errors import (
     FailedPrecondition,
     GcsError,
     InvalidArgument,
     Unavailable,
     from_status,
 )
-from gcs_protos.methods import path_of
-from gcs_protos.trust import Address
+from gcs_common.transport.methods import path_of
+from gcs_common.transport.trust import Address
 from gcs_protos.v1.multiplex_service_pb2 import CallFrame, MultiplexRequest, MultiplexResponse
 
 P = TypeVar("P")

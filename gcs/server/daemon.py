@@ -11,16 +11,16 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gcs import rpc
-from gcs.server.certificates import Certificates
-from gcs.server.credentials import CredentialFiles, Published
+from gcs.server.auth.certificates import Certificates
+from gcs.server.auth.credentials import CredentialFiles, Published
 from gcs.server.data_dir import DataDir
-from gcs.server.leases import keepalive_options
+from gcs.server.election import Succession
+from gcs.server.liveness.leases import keepalive_options
 from gcs.server.settings import Settings
-from gcs.server.succession import Succession
 from gcs.server.term import SERVICES
 from gcs.store import open_store
-from gcs_protos import local
-from gcs_protos.trust import Address
+from gcs_common.transport import local
+from gcs_common.transport.trust import Address
 from gcs_protos.v1 import multiplex_service_pb2
 
 log = structlog.get_logger()
@@ -51,7 +51,7 @@ async def serve(settings: Settings) -> AsyncIterator[Published]:
         certificates = Certificates(settings, identity.authority, address)
         address = rpc.listen(server, address, certificates.current)
         if settings.metrics_listen:
-            from gcs.server.metrics_port import serve_metrics  # Slow to import.
+            from gcs.server.telemetry.metrics_port import serve_metrics  # Slow to import.
 
             port = Address.parse(settings.metrics_listen, "metrics_listen")
             await stack.enter_async_context(serve_metrics(port, succession, certificates))

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import IO
 
 from gcs.store.files import write_private
-from gcs_protos import local
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.transport import local
 
 _LOCK_FILE = "daemon.lock"
 

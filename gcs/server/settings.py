@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gcs import core
-from gcs_protos import limits
-from gcs_protos.errors import InvalidArgument
-from gcs_protos.trust import DEFAULT_PORT, Address
+from gcs_common.model import limits
+from gcs_common.model.errors import InvalidArgument
+from gcs_common.transport.trust import DEFAULT_PORT, Address
 
 
 def _setting(default: Any, meaning: str) -> Any:

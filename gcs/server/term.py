@@ -3,28 +3,28 @@
 import structlog
 
 from gcs.rpc import Router
-from gcs.server import clock
-from gcs.server.agents import Agents
-from gcs.server.autoscaler_service import AutoscalerService
-from gcs.server.backup_service import BackupService
-from gcs.server.busy_poll import BusyPoll
-from gcs.server.group_service import GroupService
-from gcs.server.identity import Identity
-from gcs.server.journal import Journal
-from gcs.server.leases import Leases
-from gcs.server.loop import Loop
-from gcs.server.node_service import NodeService
-from gcs.server.pages import Listings
-from gcs.server.polls import Polls
-from gcs.server.principal import Principal
-from gcs.server.quarantine import Quarantine
-from gcs.server.run_service import RunService
+from gcs.server.auth.identity import Identity
+from gcs.server.auth.principal import Principal
+from gcs.server.engine import clock
+from gcs.server.engine.busy_poll import BusyPoll
+from gcs.server.engine.loop import Loop
+from gcs.server.engine.pages import Listings
+from gcs.server.engine.state import State
+from gcs.server.jobs.service import RunService
+from gcs.server.liveness.agents import Agents
+from gcs.server.liveness.leases import Leases
+from gcs.server.recovery.quarantine import Quarantine
+from gcs.server.services.autoscalers import AutoscalerService
+from gcs.server.services.backups import BackupService
+from gcs.server.services.groups import GroupService
+from gcs.server.services.nodes import NodeService
+from gcs.server.services.polls import Polls
+from gcs.server.services.tokens import TokenService
+from gcs.server.services.watches import Watches
 from gcs.server.settings import Settings
-from gcs.server.state import State
-from gcs.server.token_service import TokenService
-from gcs.server.watches import Watches
+from gcs.server.telemetry.audit import AuditLog
 from gcs.store import Store, Table
-from gcs_protos.errors import CANNOT_SERVE
+from gcs_common.model.errors import CANNOT_SERVE
 from gcs_protos.v1 import (
     autoscaler_service_pb2,
     backup_service_pb2,
@@ -63,7 +63,7 @@ class Term:
         quarantine = Quarantine(loop, identity)
         tokens = TokenService(loop, identity, router, listings)
         runs = self._runs = RunService(loop, identity, store.read(Table.RUNS), settings)
-        loop.observers = [agents, watches, leases, listings, polls, tokens, runs, Journal(loop)]
+        loop.observers = [agents, watches, leases, listings, polls, tokens, runs, AuditLog(loop)]
         loop.observers.append(BusyPoll(settings.busy_poll))
         self.failure = loop.stopped
         """Fails with the cause if the term cannot go on."""

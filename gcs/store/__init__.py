@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, Store, StoreError, Table, check_format
 from gcs.store.sqlite import SqliteStore
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 __all__ = [
     "FORMAT_VERSION",

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from gcs.store.base import check_format
 from gcs.store.files import write_private
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.backup_service_pb2 import TakeBackupResponse as Backup
 
 _FIRST_LINE = b"gcs-placement backup\n"

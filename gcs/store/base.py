@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
-from gcs_protos.errors import FailedPrecondition, Unavailable
+from gcs_common.model.errors import FailedPrecondition, Unavailable
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 
 def write_private(path: Path, content: bytes, *, overwrite: bool = True) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, StoreError, Table, check_format
 from gcs.store.leadership import LEASE, Leadership
 from gcs.store.session import TIMEOUT, Database, Session
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 _READ_ROWS = 5_000
 _READ_TIMEOUT = 15.0

@@ -12,7 +12,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from gcs.store.base import StoreError
-from gcs_protos.errors import InvalidArgument
+from gcs_common.model.errors import InvalidArgument
 
 TIMEOUT = 5.0
 

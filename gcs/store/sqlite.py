@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, StoreError, Table, check_format
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 _APPLICATION_ID = int.from_bytes(b"gcsP")
 _BUSY_SECONDS = 2.0

@@ -14,9 +14,9 @@ from gcs.testing.daemon import LocalDaemon
 from gcs.testing.process import Process
 from gcs.testing.simulated import SimulatedAgent
 from gcs_client.specs import to_amounts
-from gcs_client.target import Target
-from gcs_protos.errors import InvalidArgument, Unavailable
-from gcs_protos.nodes import parse_node
+from gcs_common.model.errors import InvalidArgument, Unavailable
+from gcs_common.model.nodes import parse_node
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import NodeSpec
 
 _LEADER_TIMEOUT = 60.0

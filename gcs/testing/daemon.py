@@ -8,9 +8,9 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from gcs.testing.process import Process
-from gcs_client.target import Target
-from gcs_protos import local
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.transport import local
+from gcs_common.transport.target import Target
 
 _CHECK = "/grpc.health.v1.Health/Check"
 _HEALTH_TIMEOUT = 1.0

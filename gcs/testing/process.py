@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 _START_TIMEOUT = 120.0
 _STOP_TIMEOUT = 10.0

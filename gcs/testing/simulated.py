@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from gcs.agent.link import Link, enroll, new_node_id
-from gcs_client.connection import Connection
-from gcs_client.target import Target
+from gcs.agent.link.link import Link, enroll, new_node_id
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import Holding, NodeSpec
 
 _TIMEOUT = 120.0

@@ -1,1 +1,1 @@
-"""The wire schema, and the rules that client and daemon share."""
+"""The wire schema, and the code generated from it."""

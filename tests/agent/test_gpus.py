@@ -7,11 +7,12 @@ from contextlib import ExitStack
 import pynvml
 import pytest
 
-from gcs.agent import environment, gpus
-from gcs.agent.offer import describe_node
+from gcs.agent.execution import environment
+from gcs.agent.host import gpus
+from gcs.agent.host.offer import describe_node
 from gcs.agent.settings import NodeSettings
-from gcs_protos.errors import FailedPrecondition
-from gcs_protos.labels import ACCELERATOR_TYPE
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.model.labels import ACCELERATOR_TYPE
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gcs.agent.journal import Journal
+from gcs.agent.execution.journal import Journal
 from gcs_protos.v1.work_pb2 import Output
 
 

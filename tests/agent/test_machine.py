@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gcs.agent import machine
+from gcs.agent.host import machine
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gcs_client import autoscaling
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 from tests import programs
 from tests.waiting import eventually
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gcs.autoscaler.config import load
-from gcs_protos.errors import InvalidArgument
+from gcs_common.model.errors import InvalidArgument
 
 GOOD = """\
 provider: {type: local}

@@ -11,7 +11,7 @@ import pytest
 
 from gcs.autoscaler.providers import Launch, OutOfStock, State, kubernetes
 from gcs.autoscaler.providers.kubernetes import KubernetesOptions, KubernetesProvider, PodOptions
-from gcs_protos.errors import FailedPrecondition, GcsError, Unavailable
+from gcs_common.model.errors import FailedPrecondition, GcsError, Unavailable
 from tests import programs
 from tests.autoscaler.kubelet import Kubelet, Kubernetes
 from tests.kube_api import api_server

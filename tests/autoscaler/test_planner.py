@@ -7,11 +7,11 @@ from operator import mul
 
 import pytest
 
-from gcs.autoscaler.offer import Offer
-from gcs.autoscaler.planner import plan
-from gcs.autoscaler.purchase import cheapest
+from gcs.autoscaler.planning.offer import Offer
+from gcs.autoscaler.planning.planner import plan
+from gcs.autoscaler.planning.purchase import cheapest
 from gcs.autoscaler.report import to_options
-from gcs_protos.nodes import parse_node
+from gcs_common.model.nodes import parse_node
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, OptionReport
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import NodeSpec

@@ -4,8 +4,8 @@ import grpc
 import pytest
 
 from gcs_client import autoscaling
-from gcs_client.target import Target
-from gcs_protos.errors import InvalidArgument, PermissionDenied
+from gcs_common.model.errors import InvalidArgument, PermissionDenied
+from gcs_common.transport.target import Target
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterRequest
 from gcs_protos.v1.autoscaler_service_pb2_grpc import AutoscalerServiceStub

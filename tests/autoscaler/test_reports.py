@@ -2,8 +2,8 @@
 
 import pytest
 
-from gcs_protos.errors import FailedPrecondition, InvalidArgument
-from gcs_protos.labels import POOL
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument
+from gcs_common.model.labels import POOL
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from tests.core.world import World, cpu, gpu, option
 

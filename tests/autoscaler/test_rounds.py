@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from gcs.agent.link import Link, enroll, new_node_id
+from gcs.agent.link.link import Link, enroll, new_node_id
 from gcs.autoscaler.config import load
 from gcs.autoscaler.controller import Autoscaler
 from gcs.autoscaler.providers import Instance, OutOfStock, Provider, State
 from gcs.testing.simulated import _Idle
-from gcs_client.connection import Connection
+from gcs_common.transport.connection import Connection
 from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.autoscaler.test_cases import kind, on
 

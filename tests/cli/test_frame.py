@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from gcs.cli import COMMANDS, app, output, text
-from gcs.files.amounts import parse_amount
+from gcs.config.amounts import parse_amount
 from gcs.server.settings import Settings
-from gcs_protos.local import Credentials
+from gcs_common.transport.local import Credentials
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -7,9 +7,9 @@ from gcs.core import Scheduler
 from gcs.core.group import Proposal
 from gcs.core.ledger import holding_of
 from gcs.core.placement import DEFAULT_BUDGET, settle
-from gcs_protos.labels import POOL
-from gcs_protos.quantities import GPU, UNIT, parse_resources
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import GPU, UNIT, parse_resources
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
 from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record

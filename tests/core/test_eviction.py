@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.requirements import parse_requirements
 from tests.core.world import cpu, gpu, option
 from tests.simulation.oracle import Oracle
 

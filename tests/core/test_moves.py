@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from gcs_protos.errors import FailedPrecondition, NotFound
+from gcs_common.model.errors import FailedPrecondition, NotFound
 from tests.core.world import cpu, gpu, option
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gcs.core import NewGroup
-from gcs_protos.errors import AlreadyExists, NotFound
+from gcs_common.model.errors import AlreadyExists, NotFound
 from tests.core.world import cpu, gpu, option, requirements
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gcs_protos.labels import POOL
+from gcs_common.model.labels import POOL
 from tests.core.world import cpu, gpu, option
 
 

@@ -3,8 +3,8 @@
 from itertools import count
 
 from gcs.core import NewGroup, Scheduler, Settings
-from gcs_protos.nodes import parse_node
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.nodes import parse_node
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1 import spec_pb2
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.group_pb2 import Notice

@@ -6,8 +6,8 @@ from pathlib import Path
 from gcs import logs
 from gcs.testing import LocalCluster
 from gcs.testing.simulated import SimulatedAgent
-from gcs_client.target import Target
-from gcs_protos.labels import ACCELERATOR_TYPE
+from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.transport.target import Target
 from tests.dashboard.browser import chromium, link_to
 
 PICTURE = Path(__file__).parents[2] / "docs/images/dashboard.png"

@@ -10,7 +10,7 @@ import pytest
 
 from gcs.dashboard.passes import CODE_SECONDS, SESSION_SECONDS, Passes
 from gcs.testing import LocalCluster
-from gcs_protos.errors import FailedPrecondition, Unauthenticated
+from gcs_common.model.errors import FailedPrecondition, Unauthenticated
 from tests.dashboard.browser import link_to
 from tests.dashboard.visitor import Visitor, fetch
 from tests.waiting import eventually

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gcs.testing import LocalCluster
-from gcs_protos.errors import AlreadyExists, FailedPrecondition
+from gcs_common.model.errors import AlreadyExists, FailedPrecondition
 from tests.dashboard.visitor import fetch
 from tests.waiting import eventually
 

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 import gcs_client
 from gcs.testing.process import Process
-from gcs_protos.local import Credentials
+from gcs_common.transport.local import Credentials
 from tests.kube_api import api_server, kubectl
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

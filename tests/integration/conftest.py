@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from gcs.testing import LocalCluster
-from gcs_client.target import Target
+from gcs_common.transport.target import Target
 from gcs_protos.v1.autoscaler_service_pb2_grpc import AutoscalerServiceStub
 from gcs_protos.v1.group_service_pb2_grpc import PlacementGroupServiceStub
 from gcs_protos.v1.node_service_pb2_grpc import NodeServiceStub

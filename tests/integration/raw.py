@@ -5,10 +5,10 @@ import queue
 import grpc
 from google.protobuf import message_factory
 
-from gcs_client.target import Target
-from gcs_protos.errors import from_status
-from gcs_protos.methods import path_of
-from gcs_protos.trust import DAEMON_NAME, Address, Token, agent_name
+from gcs_common.model.errors import from_status
+from gcs_common.transport.methods import path_of
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import DAEMON_NAME, Address, Token, agent_name
 from gcs_protos.v1.multiplex_service_pb2 import CallFrame, MultiplexRequest, MultiplexResponse
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 

@@ -15,13 +15,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import gcs_protos.v1
-from gcs.server import access
-from gcs.server.principal import Role
+from gcs.server.auth import access
+from gcs.server.auth.principal import Role
 from gcs.server.term import SERVICES
 from gcs.testing import LocalCluster
 from gcs_client import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, Unauthenticated
-from gcs_protos.methods import path_of
-from gcs_protos.trust import Token
+from gcs_common.transport.methods import path_of
+from gcs_common.transport.trust import Token
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb
 from gcs_protos.v1 import token_service_pb2 as token_pb

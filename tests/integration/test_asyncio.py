@@ -15,7 +15,7 @@ from gcs_client import (
     NotFound,
     PermissionDenied,
 )
-from gcs_protos import limits
+from gcs_common.model import limits
 from tests.waiting import eventually
 
 BIG_OR_SMALL = {"bundles": [{"CPU": 8}], "fallback_options": [{"bundles": [{"CPU": 2}] * 4}]}

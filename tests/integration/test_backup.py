@@ -13,16 +13,16 @@ import grpc
 import psutil
 import pytest
 
-from gcs.agent.link import enroll
-from gcs.server.returning import TOKEN_NAME
-from gcs.server.state import REVISIONS_PER_TERM
+from gcs.agent.link.link import enroll
+from gcs.server.auth.returning import TOKEN_NAME
+from gcs.server.engine.state import REVISIONS_PER_TERM
 from gcs.store import SqliteStore, Table
 from gcs.store.backup_file import read_backup, write_backup
 from gcs.testing import LocalCluster
 from gcs_client import FailedPrecondition, PlacementGroupTableData, Unauthenticated
-from gcs_client.connection import Connection
-from gcs_client.target import Target
 from gcs_client.work import detached
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb
 from gcs_protos.v1.work_pb2 import RunSpec

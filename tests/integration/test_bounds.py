@@ -8,8 +8,8 @@ import pytest
 
 from gcs.testing import LocalCluster
 from gcs_client import Overloaded
-from gcs_client.calls import Unary
-from gcs_protos.methods import path_of
+from gcs_common.transport.calls import Unary
+from gcs_common.transport.methods import path_of
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.multiplex_service_pb2 import CallFrame
 from gcs_protos.v1.node_pb2 import NodeSpec

@@ -12,7 +12,7 @@ import pytest
 
 import gcs_client
 from gcs_client import AlreadyExists, PermissionDenied, handle
-from gcs_protos.trust import Token
+from gcs_common.transport.trust import Token
 from tests.waiting import eventually
 
 BIG_OR_SMALL = {"bundles": [{"CPU": 8}], "fallback_options": [{"bundles": [{"CPU": 2}] * 4}]}

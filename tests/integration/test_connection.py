@@ -9,12 +9,13 @@ import grpc
 import pytest
 
 from gcs import rpc
-from gcs.server.authority import Authority
-from gcs_client import Unavailable, calls
-from gcs_client.calls import Call
+from gcs.server.auth.authority import Authority
+from gcs_client import Unavailable
 from gcs_client.session import Session
-from gcs_client.target import Target
-from gcs_protos.trust import DAEMON_NAME, Address, Token
+from gcs_common.transport import calls
+from gcs_common.transport.calls import Call
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import DAEMON_NAME, Address, Token
 from gcs_protos.v1 import group_service_pb2 as pb
 from tests.waiting import eventually
 

@@ -8,8 +8,8 @@ import grpc
 import pytest
 
 import gcs_client
+from gcs.server.engine.state import REVISIONS_PER_TERM, State
 from gcs.server.settings import Settings
-from gcs.server.state import REVISIONS_PER_TERM, State
 from gcs.store import SqliteStore
 from gcs.testing import LocalCluster
 from gcs_client import FailedPrecondition, Unauthenticated, Unavailable

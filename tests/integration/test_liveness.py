@@ -10,13 +10,13 @@ from contextlib import closing, contextmanager
 import pytest
 
 import gcs_client
-from gcs.agent.link import Link, enroll
+from gcs.agent.link.link import Link, enroll
 from gcs.testing import LocalCluster
 from gcs.testing.process import Process
 from gcs_client import ClientClosed, GroupRemoved
-from gcs_client.connection import Connection
-from gcs_client.target import Target
-from gcs_protos.methods import path_of
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.methods import path_of
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import NodeSpec
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
 from tests.integration.raw import Caller

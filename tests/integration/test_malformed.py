@@ -13,8 +13,8 @@ from google.protobuf import message_factory
 from gcs.server.term import SERVICES
 from gcs.testing import LocalCluster
 from gcs_client import InvalidArgument
-from gcs_protos import errors, limits
-from gcs_protos.methods import path_of
+from gcs_common.model import errors, limits
+from gcs_common.transport.methods import path_of
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.multiplex_service_pb2 import CallFrame, MultiplexRequest
 from tests.integration.garbling import Garbler

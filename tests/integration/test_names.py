@@ -7,7 +7,7 @@ import pytest
 
 from gcs.cli.text import plain
 from gcs_client import AlreadyExists, InvalidArgument
-from gcs_protos.limits import check_name
+from gcs_common.model.limits import check_name
 from gcs_protos.v1.group_service_pb2 import CreatePlacementGroupsRequest
 
 COMPOSED = "r\xe9sum\xe9"

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import gcs_client
-from gcs.agent import machine
+from gcs.agent.host import machine
 from tests.integration.marks import is_running
 from tests.waiting import eventually
 

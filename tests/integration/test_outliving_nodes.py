@@ -4,11 +4,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gcs.agent.link import Link, enroll
+from gcs.agent.link.link import Link, enroll
 from gcs.testing import LocalCluster
 from gcs_client import AlreadyExists
-from gcs_client.connection import Connection
-from gcs_client.target import Target
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.integration.test_liveness import outlast
 

@@ -22,10 +22,11 @@ from gcs_client import (
     TryAgain,
     WorkerCrashed,
 )
-from gcs_client.calls import Unary
-from gcs_client.connection import Connection
-from gcs_client.work import pickling, routes
+from gcs_client.work import routes
 from gcs_client.work.agents import agent_target
+from gcs_common.transport.calls import Unary
+from gcs_common.transport.connection import Connection
+from gcs_common.work import pickling
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import BundleClaim, Ending, RunSpec
 from tests.integration.marks import is_running

@@ -7,10 +7,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import gcs_client
-from gcs.server.authority import Authority
+from gcs.server.auth.authority import Authority
 from gcs.testing import LocalCluster
 from gcs_client import InvalidArgument, Unauthenticated, Unavailable
-from gcs_protos.trust import Token
+from gcs_common.transport.trust import Token
 from gcs_protos.v1 import group_service_pb2 as pb
 
 

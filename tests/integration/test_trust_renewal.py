@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 import pytest
 from cryptography import x509
 
-from gcs.server.authority import Authority
-from gcs.server.identity import Identity
-from gcs.server.principal import Role
+from gcs.server.auth.authority import Authority
+from gcs.server.auth.identity import Identity
+from gcs.server.auth.principal import Role
 from gcs.store import SqliteStore
 from gcs.testing import LocalCluster
 from gcs_client import Unauthenticated
-from gcs_protos import local
-from gcs_protos.trust import DAEMON_NAME, Address, Token, agent_name
+from gcs_common.transport import local
+from gcs_common.transport.trust import DAEMON_NAME, Address, Token, agent_name
 from tests.waiting import eventually
 
 

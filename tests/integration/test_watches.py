@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gcs.testing import LocalCluster
-from gcs_protos.errors import Expired
+from gcs_common.model.errors import Expired
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from tests.integration.raw import Caller

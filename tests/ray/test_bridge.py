@@ -22,7 +22,7 @@ from benchmarks.ray_cluster import add_ray_node, ray_cluster
 from gcs.testing import LocalCluster
 from gcs_client import FailedPrecondition, GroupRemoved, InfeasibleOnActiveOption, PermissionDenied
 from gcs_client.ray import options, supervise
-from gcs_protos.labels import ACCELERATOR_TYPE, POOL
+from gcs_common.model.labels import ACCELERATOR_TYPE, POOL
 from tests.integration.test_backup import gcs, quarantined, restore_in_place
 from tests.integration.test_liveness import outlast
 from tests.ray.bridged import LIGHT, Bridged, native_groups

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.ray_cluster import ray_environment
-from gcs_protos.nodes import parse_node
+from gcs_common.model.nodes import parse_node
 
 TOTAL = {"CPU": 8, "GPU": 4, "memory": 2**41}
 

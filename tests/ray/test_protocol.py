@@ -16,7 +16,7 @@ import pytest
 from benchmarks.ray_cluster import autoscaling_config, ray_environment, ray_process
 from gcs.ray.protocol import HEAD_RESOURCE
 from gcs.ray.views import ray_id
-from gcs.server.authority import Authority
+from gcs.server.auth.authority import Authority
 from gcs.testing import LocalCluster
 from gcs.testing.process import Process
 from gcs_client import FailedPrecondition

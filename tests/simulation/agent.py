@@ -2,9 +2,9 @@
 
 from concurrent.futures import Future
 
-from gcs.agent.link import Link, new_node_id
+from gcs.agent.link.link import Link, new_node_id
 from gcs.store import Table
-from gcs_protos.labels import POOL
+from gcs_common.model.labels import POOL
 from gcs_protos.v1.node_pb2 import Node, NodeSpec
 from gcs_protos.v1.node_service_pb2 import EnrollAgentResponse
 from tests.core import invariants

@@ -5,10 +5,10 @@ from functools import partial
 
 from google.protobuf import message_factory
 
-from gcs_client.calls import Call, Unary
-from gcs_protos import limits
-from gcs_protos.errors import FailedPrecondition, NotFound, Unavailable
-from gcs_protos.methods import path_of
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, NotFound, Unavailable
+from gcs_common.transport.calls import Call, Unary
+from gcs_common.transport.methods import path_of
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec

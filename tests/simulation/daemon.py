@@ -4,7 +4,7 @@ import asyncio
 from copy import copy
 
 from gcs.rpc import Router
-from gcs.server.loop import Observer
+from gcs.server.engine.loop import Observer
 from gcs.server.term import SERVICES, Term
 from gcs.store import StoreError, Table
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record

@@ -8,9 +8,9 @@ from functools import partial
 from types import SimpleNamespace
 
 from gcs.rpc import Call
-from gcs.server.principal import Principal, Role
-from gcs_client.connection import Connection
-from gcs_protos.errors import GcsError, Unavailable
+from gcs.server.auth.principal import Principal, Role
+from gcs_common.model.errors import GcsError, Unavailable
+from gcs_common.transport.connection import Connection
 from gcs_protos.v1.multiplex_service_pb2 import MultiplexRequest
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
 

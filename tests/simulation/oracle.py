@@ -3,9 +3,9 @@
 import math
 
 from gcs.core.placement import Slot
-from gcs_protos.labels import POOL
-from gcs_protos.quantities import parse_resources
-from gcs_protos.requirements import parse_requirements
+from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import parse_resources
+from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from tests.core.placement.helpers import brute_force
 

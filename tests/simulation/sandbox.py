@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from gcs.core import dispatch, ledger, shapes
-from gcs.server import leases
-from gcs_client import connection
+from gcs.server.liveness import leases
+from gcs_common.transport import connection
 
 
 class Silence:
@@ -31,14 +31,20 @@ def sandboxed(simulation):
 
     timeline, random = simulation.timeline, simulation.random
     replacements = {
-        "gcs.server.clock.now": lambda: timeline.now + simulation.skew,
-        "gcs_client.calls.time": SimpleNamespace(time=lambda: timeline.now),
+        "gcs.server.engine.clock.now": lambda: timeline.now + simulation.skew,
+        "gcs_common.transport.calls.time": SimpleNamespace(time=lambda: timeline.now),
         "secrets.token_hex": lambda size: random.randbytes(size).hex(),
         "threading.Thread.start": lambda thread: None,
-        "gcs.server.node_service.Probe": Probe,
+        "gcs.server.services.nodes.Probe": Probe,
         "gcs.logs.info_lines": lambda *_: None,
     }
-    logs = ["agent.link", "rpc.router", "server.journal", "server.leases", "server.term"]
+    logs = [
+        "agent.link.link",
+        "rpc.router",
+        "server.telemetry.audit",
+        "server.liveness.leases",
+        "server.term",
+    ]
     replacements |= {f"gcs.{module}.log": Silence() for module in logs}
     with ExitStack() as stack:
         for target, replacement in replacements.items():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from random import Random
 
-from gcs.server.identity import Identity
+from gcs.server.auth.identity import Identity
 from gcs.server.settings import Settings
 from gcs.store import Table
 from gcs_protos.v1 import group_service_pb2 as groups

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from gcs.agent import ledger as agent_ledger
+from gcs.agent.link import ledger as agent_ledger
 from gcs.core import trial
 from gcs.core.ledger import Ledger
 from gcs.core.lifecycle import Lifecycle
 from gcs.core.moves import Moves
 from gcs.core.queue import Queue
-from gcs.server.state import State
+from gcs.server.engine.state import State
 from tests.simulation.simulation import Simulation
 
 

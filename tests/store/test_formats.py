@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from gcs.server.restore import restore
+from gcs.server.recovery.restore import restore
 from gcs.store import FORMAT_VERSION, SqliteStore
 from gcs.store.backup_file import read_backup
 from gcs.testing import LocalCluster

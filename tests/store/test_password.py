@@ -3,7 +3,7 @@
 import pytest
 
 from gcs.cli.settings import _read
-from gcs_protos.errors import InvalidArgument
+from gcs_common.model.errors import InvalidArgument
 
 URL = "postgresql://gcs:hunter2@127.0.0.1/gcs"
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from gcs.store import Standby, StoreError, Table, leadership, open_store
-from gcs_protos.errors import FailedPrecondition, GcsError
+from gcs_common.model.errors import FailedPrecondition, GcsError
 from tests.chaos.faults import frozen
 from tests.postgres import daemon_sessions, query
 from tests.store.leading import lead

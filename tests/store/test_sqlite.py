@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from gcs.store import SqliteStore, StoreError, Table
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 
 def test_a_commit_that_fails_leaves_nothing(tmp_path):

@@ -1,6 +1,6 @@
 """How a node brings what it holds into line with the daemon's record."""
 
-from gcs.agent.ledger import Ledger
+from gcs.agent.link.ledger import Ledger
 from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 

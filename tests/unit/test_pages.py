@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from gcs.server import pages
-from gcs_protos.errors import Expired, Overloaded
+from gcs.server.engine import pages
+from gcs_common.model.errors import Expired, Overloaded
 from gcs_protos.v1.node_service_pb2 import ListNodesRequest, ListNodesResponse
 
 

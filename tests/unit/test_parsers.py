@@ -8,14 +8,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gcs.files.spec import read_specs
+from gcs.config.spec import read_specs
 from gcs_client import InvalidArgument
 from gcs_client.specs import Keywords, build_spec
-from gcs_protos import limits
-from gcs_protos.labels import parse_selector
-from gcs_protos.quantities import parse_resources, to_amounts
-from gcs_protos.requirements import parse_requirements
-from gcs_protos.trust import Address, Token
+from gcs_common.model import limits
+from gcs_common.model.labels import parse_selector
+from gcs_common.model.quantities import parse_resources, to_amounts
+from gcs_common.model.requirements import parse_requirements
+from gcs_common.transport.trust import Address, Token
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 seeded = settings(

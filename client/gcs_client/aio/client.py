@@ -14,10 +14,10 @@ from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, came_from, ids_of
 from gcs_client.session import Session
 from gcs_client.specs import Amounts, Keywords, build_spec, build_specs
-from gcs_client.target import Target
 from gcs_client.view import GroupView
-from gcs_protos import limits
-from gcs_protos.requirements import DEFAULT_NAMESPACE
+from gcs_common.model import limits
+from gcs_common.model.requirements import DEFAULT_NAMESPACE
+from gcs_common.transport.target import Target
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec

@@ -9,13 +9,13 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from gcs_client.calls import Call, Unary
-from gcs_client.connection import Connection
-from gcs_client.target import Target
 from gcs_client.work import timers
-from gcs_client.work.pickling import PAYLOAD_BYTES
-from gcs_protos import limits
-from gcs_protos.trust import Address, Token, agent_name
+from gcs_common.model import limits
+from gcs_common.transport.calls import Call, Unary
+from gcs_common.transport.connection import Connection
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import Address, Token, agent_name
+from gcs_common.work.pickling import PAYLOAD_BYTES
 
 REQUEST_BYTES = PAYLOAD_BYTES + limits.REQUEST_BYTES
 

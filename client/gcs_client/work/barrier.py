@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from queue import SimpleQueue
 
-from gcs_client.calls import Call
-from gcs_client.errors import BarrierBroken, BarrierError, BarrierTimeout
 from gcs_client.work.agents import Line, agent_target
-from gcs_protos import limits
-from gcs_protos.errors import FailedPrecondition, GcsError
-from gcs_protos.trust import Token
+from gcs_common.errors import BarrierBroken, BarrierError, BarrierTimeout
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, GcsError
+from gcs_common.transport.calls import Call
+from gcs_common.transport.trust import Token
 from gcs_protos.v1.task_service_pb2 import EnterBarrierRequest, EnterBarrierResponse
 from gcs_protos.v1.work_pb2 import Roster
 

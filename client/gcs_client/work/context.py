@@ -6,7 +6,7 @@ import select
 from collections.abc import Mapping
 from functools import cache
 
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition
 
 
 class Notice:

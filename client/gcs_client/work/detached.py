@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from queue import SimpleQueue
 
-from gcs_client.calls import Call
 from gcs_client.session import Session
 from gcs_client.specs import text
-from gcs_protos import limits
-from gcs_protos.errors import GcsError
+from gcs_common.model import limits
+from gcs_common.model.errors import GcsError
+from gcs_common.transport.calls import Call
 from gcs_protos.v1 import run_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import RunSpec
 

@@ -10,17 +10,17 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 
-from gcs_client.errors import NodeLost, TryAgain
 from gcs_client.submission import Needs
 from gcs_client.view import GroupView
 from gcs_client.work import timers
-from gcs_client.work.pickling import PART_BYTES, Payload
 from gcs_client.work.routes import Attempt, Route
 from gcs_client.work.routing import Routing, has_room
 from gcs_client.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS
 from gcs_client.work.tasks import Stage, Task
-from gcs_protos.errors import GcsError, Unauthenticated
-from gcs_protos.trust import Token
+from gcs_common.errors import NodeLost, TryAgain
+from gcs_common.model.errors import GcsError, Unauthenticated
+from gcs_common.transport.trust import Token
+from gcs_common.work.pickling import PART_BYTES, Payload
 from gcs_protos.v1.work_pb2 import Ending
 
 log = logging.getLogger("gcs_client")

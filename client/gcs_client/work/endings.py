@@ -4,9 +4,9 @@ import signal
 import sys
 from contextlib import suppress
 
-from gcs_client.errors import GroupMoved, OutOfMemory, WorkerCrashed
-from gcs_client.work import pickling
-from gcs_protos.errors import FailedPrecondition
+from gcs_common.errors import GroupMoved, OutOfMemory, WorkerCrashed
+from gcs_common.model.errors import FailedPrecondition
+from gcs_common.work import pickling
 from gcs_protos.v1.work_pb2 import Ending, Output
 
 

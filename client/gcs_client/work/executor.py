@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from gcs_client.errors import SerializationError
 from gcs_client.specs import Amounts
 from gcs_client.submission import Needs
-from gcs_client.work import pickling, timers
+from gcs_client.work import timers
 from gcs_client.work.dispatch import Dispatcher
 from gcs_client.work.runs import check_count
-from gcs_protos.errors import GcsError
+from gcs_common.errors import SerializationError
+from gcs_common.model.errors import GcsError
+from gcs_common.work import pickling
 
 if TYPE_CHECKING:
     from gcs_client.handle import GroupHandle

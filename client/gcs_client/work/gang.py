@@ -12,14 +12,15 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gcs_client.errors import ClientClosed, InfeasibleOnActiveOption, RankFailed
 from gcs_client.view import GroupView
-from gcs_client.work import endings, pickling
+from gcs_client.work import endings
 from gcs_client.work.launch import Launch, Wake, succeeded
 from gcs_client.work.runs import check_fits, ranks_of
 from gcs_client.work.sites import ANSWER_SECONDS
-from gcs_protos.errors import GcsError, InvalidArgument, Unauthenticated
-from gcs_protos.trust import Token
+from gcs_common.errors import ClientClosed, InfeasibleOnActiveOption, RankFailed
+from gcs_common.model.errors import GcsError, InvalidArgument, Unauthenticated
+from gcs_common.transport.trust import Token
+from gcs_common.work import pickling
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending, RunProgress, RunSpec

@@ -7,13 +7,13 @@ from concurrent import futures
 from queue import SimpleQueue
 from typing import TypeAlias
 
-from gcs_client.calls import Call
-from gcs_client.errors import GroupMoved, NodeLost
 from gcs_client.work import endings
 from gcs_client.work.agents import Line
 from gcs_client.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS, Site, setting_of, sites_of
-from gcs_protos.errors import FailedPrecondition, GcsError, InvalidArgument
-from gcs_protos.trust import Token
+from gcs_common.errors import GroupMoved, NodeLost
+from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
+from gcs_common.transport.calls import Call
+from gcs_common.transport.trust import Token
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending

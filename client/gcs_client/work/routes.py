@@ -7,15 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from gcs_client.calls import Call
-from gcs_client.errors import NodeLost, SerializationError
-from gcs_client.work import endings, pickling, timers
+from gcs_client.work import endings, timers
 from gcs_client.work.agents import Line
 from gcs_client.work.sites import UNREACHABLE_SECONDS, Site
 from gcs_client.work.tasks import Stage, Task
 from gcs_client.work.uploads import Upload, split
-from gcs_protos.errors import GcsError, Unavailable
-from gcs_protos.trust import Token
+from gcs_common.errors import NodeLost, SerializationError
+from gcs_common.model.errors import GcsError, Unavailable
+from gcs_common.transport.calls import Call
+from gcs_common.transport.trust import Token
+from gcs_common.work import pickling
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending
 

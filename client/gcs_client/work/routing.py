@@ -3,15 +3,16 @@
 import time
 from functools import cache
 
-from gcs_client.errors import NodeLost
 from gcs_client.submission import Needs
 from gcs_client.view import GroupView
-from gcs_client.work import shares, timers
+from gcs_client.work import timers
 from gcs_client.work.routes import Route, Sender
 from gcs_client.work.sites import ANSWER_SECONDS, Site, current_folder, setting_of, sites_of
-from gcs_protos.errors import FailedPrecondition, GcsError
-from gcs_protos.quantities import Resources, to_amounts
-from gcs_protos.trust import Token
+from gcs_common.errors import NodeLost
+from gcs_common.model.errors import FailedPrecondition, GcsError
+from gcs_common.model.quantities import Resources, to_amounts
+from gcs_common.transport.trust import Token
+from gcs_common.work import shares
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 

@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import TypeAlias
 
 from gcs_client.specs import text
-from gcs_client.work import pickling, shares
 from gcs_client.work.sites import current_folder
-from gcs_protos.errors import InvalidArgument, quote
-from gcs_protos.requirements import Option
+from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model.requirements import Option
+from gcs_common.work import pickling, shares
 from gcs_protos.v1.work_pb2 import Folder, RunSpec
 
 Path: TypeAlias = str | os.PathLike[str]

@@ -5,11 +5,11 @@ from collections import deque
 from contextlib import suppress
 from threading import Lock
 
-from gcs_client.calls import Call
-from gcs_client.errors import ClientClosed
 from gcs_client.work.agents import Line
-from gcs_client.work.pickling import PART_BYTES, Payload
-from gcs_protos.errors import GcsError
+from gcs_common.errors import ClientClosed
+from gcs_common.model.errors import GcsError
+from gcs_common.transport.calls import Call
+from gcs_common.work.pickling import PART_BYTES, Payload
 from gcs_protos.v1.task_service_pb2 import RunTaskRequest, SendPartRequest, SendPartResponse
 
 _WINDOW = 16

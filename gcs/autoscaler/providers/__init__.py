@@ -11,8 +11,8 @@ from enum import Enum, auto
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, ClassVar, NamedTuple
 
-from gcs.files.model import Model
-from gcs_protos.errors import GcsError, InvalidArgument, quote
+from gcs.config.model import Model
+from gcs_common.model.errors import GcsError, InvalidArgument, quote
 
 DEFAULT = "local"
 _GROUP = "gcs.providers"

@@ -15,9 +15,9 @@ from pydantic import Field
 from urllib3.exceptions import HTTPError
 
 from gcs.autoscaler.providers import Instance, Launch, Options, OutOfStock, Provider, State
-from gcs.files.model import Model, Seconds, Text, Verbatim
-from gcs_protos.errors import FailedPrecondition, GcsError, Unavailable
-from gcs_protos.quantities import CPU, GPU, MEMORY, canonical_name
+from gcs.config.model import Model, Seconds, Text, Verbatim
+from gcs_common.model.errors import FailedPrecondition, GcsError, Unavailable
+from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name
 
 OWNER = "gcs-placement/autoscaler"
 NODE_TYPE = "gcs-placement/node-type"

@@ -16,7 +16,7 @@ import psutil
 from pydantic import Field
 
 from gcs.autoscaler.providers import Instance, Launch, Options, OutOfStock, Provider, State
-from gcs.files.model import Model
+from gcs.config.model import Model
 
 _STOP_SECONDS = 10.0
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gcs.core.placement.arrays import Ints, Mask, remember
 from gcs.core.placement.node import Node
-from gcs_protos.labels import Term
+from gcs_common.model.labels import Term
 
 _CACHED_LABELS = 64
 _CACHED_TERMS = 512

@@ -6,12 +6,12 @@ from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import RELEASE, TAKE, VACANT, Node, Slot
 from gcs.core.placement.packing import Packing
 from gcs.core.placement.table import Table
-from gcs_protos.quantities import GPU, UNIT, Resources
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.quantities import GPU, UNIT, Resources
+from gcs_common.model.requirements import Bundle, Option
 
 
 class Cluster:
-    """Every live node. All amounts are in the units of `gcs_protos.quantities`.
+    """Every live node. All amounts are in the units of `gcs_common.model.quantities`.
 
     The attributes are for this package alone.
     """

@@ -13,9 +13,9 @@ from gcs.core.placement.identical import measure
 from gcs.core.placement.node import Slot, amount, total_needs
 from gcs.core.placement.problem import Problem, pose
 from gcs.core.placement.suggestions import suggest
-from gcs_protos.labels import POOL, Term
-from gcs_protos.quantities import CPU, GPU, MEMORY, UNIT, to_amount
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.labels import POOL, Term
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amount
+from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 _EXAMINED = 32

@@ -10,8 +10,8 @@ from gcs.core.placement.effort import Sliced
 from gcs.core.placement.identical import lay_out
 from gcs.core.placement.node import RELEASE, TAKE, amount
 from gcs.core.placement.problem import Problem
-from gcs_protos.quantities import GPU
-from gcs_protos.requirements import Bundle
+from gcs_common.model.quantities import GPU
+from gcs_common.model.requirements import Bundle
 
 Spot: TypeAlias = tuple[int, tuple[int, ...]]
 """A row, and devices of its node."""

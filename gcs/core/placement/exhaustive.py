@@ -13,8 +13,8 @@ from typing import NamedTuple
 from gcs.core.placement.draft import Plan
 from gcs.core.placement.effort import Effort, Sliced
 from gcs.core.placement.node import Node, amount, total_needs
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Bundle
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle
 
 MOST_SELECTIONS = 1 << 18
 

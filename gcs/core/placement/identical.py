@@ -10,7 +10,7 @@ import numpy as np
 from gcs.core.placement.arrays import Floats, Ints, Mask, ascending, fold
 from gcs.core.placement.effort import Sliced
 from gcs.core.placement.problem import Problem
-from gcs_protos.requirements import Bundle, Strategy
+from gcs_common.model.requirements import Bundle, Strategy
 from gcs_protos.v1.spec_pb2 import SPREAD, STRICT_PACK, STRICT_SPREAD
 
 Shares: TypeAlias = list[tuple[int, int]]

@@ -7,7 +7,7 @@ import numpy as np
 from gcs.core.placement.arrays import Floats, Ints, Mask, fold
 from gcs.core.placement.draft import Draft
 from gcs.core.placement.effort import Sliced
-from gcs_protos.requirements import Bundle
+from gcs_common.model.requirements import Bundle
 
 _NOBODY = -1
 

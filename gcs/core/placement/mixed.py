@@ -14,8 +14,8 @@ from gcs.core.placement.exhaustive import MOST_SELECTIONS, Solver, selections
 from gcs.core.placement.matching import match
 from gcs.core.placement.node import Node, total_needs
 from gcs.core.placement.problem import Problem
-from gcs_protos import limits
-from gcs_protos.requirements import Bundle
+from gcs_common.model import limits
+from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.spec_pb2 import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD
 
 _QUICK_SELECTIONS = 256

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Bundle
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle
 
 
 class Slot(NamedTuple):

@@ -18,9 +18,9 @@ from gcs.core.placement.arrays import Floats, Ints, remember
 from gcs.core.placement.node import amount
 from gcs.core.placement.table import Table
 from gcs.core.placement.workload import HOST, STEP, Workload
-from gcs_protos.labels import Selector
-from gcs_protos.quantities import GPU, UNIT
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.labels import Selector
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle, Option
 
 # The weights of the parts of a cost, against a gap on a device at 1.
 _SHORTAGE = 0.3

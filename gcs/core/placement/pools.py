@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gcs.core.placement.arrays import Mask
 from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import Slot
-from gcs_protos.labels import POOL, Term
+from gcs_common.model.labels import POOL, Term
 
 
 def pools_for(catalog: Catalog, fixed: Sequence[Slot | None]) -> list[str | None]:

@@ -10,7 +10,7 @@ from gcs.core.placement.catalog import Domains
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.effort import SLICE, Effort, Sliced
 from gcs.core.placement.node import RELEASE, TAKE, Slot, total_needs
-from gcs_protos.requirements import Bundle, Option, Strategy
+from gcs_common.model.requirements import Bundle, Option, Strategy
 from gcs_protos.v1.spec_pb2 import PACK, STRICT_PACK, STRICT_SPREAD
 
 _ROWS_PER_SLICE = 2 * SLICE

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.node import Slot
 from gcs.core.placement.problem import effective_strategies
-from gcs_protos.labels import NODE_ID
-from gcs_protos.requirements import Option
+from gcs_common.model.labels import NODE_ID
+from gcs_common.model.requirements import Option
 from gcs_protos.v1.demand_pb2 import LabelConstraint
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 

@@ -12,9 +12,9 @@ from gcs.core.placement.mixed import place_mixed
 from gcs.core.placement.node import Slot, amount
 from gcs.core.placement.pools import pools_for, rows_of
 from gcs.core.placement.problem import Problem, pose
-from gcs_protos.labels import POOL
-from gcs_protos.quantities import GPU
-from gcs_protos.requirements import Bundle, Option
+from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import GPU
+from gcs_common.model.requirements import Bundle, Option
 
 DEFAULT_BUDGET = 400_000
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 
 from gcs.core.placement.catalog import Catalog
-from gcs_protos.requirements import Bundle, Level
+from gcs_common.model.requirements import Bundle, Level
 
 _NAMES = 4
 _COMPARED = 40

@@ -8,9 +8,9 @@ import numpy as np
 from gcs.core.placement.arrays import Ints, Mask, remember, widened
 from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import VACANT, Node
-from gcs_protos.labels import Term
-from gcs_protos.quantities import CPU, GPU, MEMORY, UNIT
-from gcs_protos.requirements import Bundle
+from gcs_common.model.labels import Term
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
+from gcs_common.model.requirements import Bundle
 
 _CACHED_RESOURCES = 64
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from gcs.core.placement.arrays import Floats
 from gcs.core.placement.node import amount
-from gcs_protos import limits
-from gcs_protos.labels import Selector
-from gcs_protos.quantities import CPU, GPU, MEMORY, UNIT
-from gcs_protos.requirements import Bundle
+from gcs_common.model import limits
+from gcs_common.model.labels import Selector
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
+from gcs_common.model.requirements import Bundle
 
 HOST = (CPU, MEMORY)
 """The resources without which a free GPU is of no use."""

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from itertools import combinations
 
 from gcs.core.placement import Cluster, Found, Slot, search, settle
-from gcs_protos.labels import NODE_ID, parse_selector
-from gcs_protos.quantities import GPU, UNIT, parse_resources
-from gcs_protos.requirements import STRATEGIES, Bundle, Level, Option
+from gcs_common.model.labels import NODE_ID, parse_selector
+from gcs_common.model.quantities import GPU, UNIT, parse_resources
+from gcs_common.model.requirements import STRATEGIES, Bundle, Level, Option
 from gcs_protos.v1.spec_pb2 import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD
 
 

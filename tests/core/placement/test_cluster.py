@@ -3,7 +3,7 @@
 import pytest
 
 from gcs.core.placement import Found, NoFit, Slot
-from gcs_protos.labels import NODE_ID
+from gcs_common.model.labels import NODE_ID
 from tests.core.placement.helpers import bundle, cluster_of, cpus, find, gpus, node, option, place
 
 

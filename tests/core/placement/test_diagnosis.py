@@ -3,7 +3,7 @@
 import pytest
 
 from gcs.core.placement import NoFit, Slot, diagnose
-from gcs_protos.labels import ACCELERATOR_TYPE, NODE_ID, POOL
+from gcs_common.model.labels import ACCELERATOR_TYPE, NODE_ID, POOL
 from tests.core.placement.helpers import bundle, cluster_of, cpus, find, gpus, node, option
 
 GIB = 2**30

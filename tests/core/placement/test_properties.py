@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from gcs.core.placement import Found, NoFit, diagnose, search
-from gcs_protos.requirements import STRATEGIES
+from gcs_common.model.requirements import STRATEGIES
 from tests.core.placement.helpers import (
     brute_force,
     bundle,

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from gcs.core.placement import Found, NoFit, Slot, Undecided, search
-from gcs_protos.labels import NODE_ID
+from gcs_common.model.labels import NODE_ID
 from tests.core.placement.helpers import (
     bundle,
     cluster_of,

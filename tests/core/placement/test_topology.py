@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from gcs.core.placement import NoFit, Slot, repair_constraints
-from gcs_protos.labels import NODE_ID
+from gcs_common.model.labels import NODE_ID
 from tests.core.placement.helpers import bundle, cluster_of, cpus, find, node, option, place, where
 
 

@@ -1,0 +1,1 @@
+"""What client, daemon and agent share."""

@@ -1,0 +1,1 @@
+"""Requirements, labels, quantities, limits and errors, and the rules that validate them."""

@@ -1,0 +1,47 @@
+"""What a node may offer. Agent and daemon both validate with this."""
+
+from collections.abc import Sequence
+
+from gcs_common.model import labels, limits
+from gcs_common.model.errors import InvalidArgument
+from gcs_common.model.quantities import GPU, UNIT, parse_resources, to_amounts
+from gcs_protos.v1.node_pb2 import Node, NodeSpec
+
+
+def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
+    """Validate an offer, and return the record of a live node with canonical resources."""
+    place = f"{prefix}resources"
+    resources = parse_resources(spec.resources, place, limits.RESOURCES_PER_NODE)
+    gpus, fraction = divmod(dict(resources).get(GPU, 0), UNIT)
+    if fraction:
+        raise InvalidArgument(f"{place}: GPU is {fraction / UNIT:g}, but a node has whole devices")
+    limits.check_count(gpus, limits.GPUS_PER_NODE, "GPUs", place)
+    place = f"{prefix}resources_withheld"
+    withheld = parse_resources(spec.resources_withheld, place, limits.RESOURCES_PER_NODE)
+    labels.check_labels(spec.labels, f"{prefix}labels")
+    node_id = labels.check_value(spec.node_id, f"{prefix}node_id")
+    if spec.labels.get(labels.NODE_ID, node_id) != node_id:
+        raise InvalidArgument(f"{prefix}labels: {labels.NODE_ID!r} is always the node's own id")
+    return Node(
+        node_id=node_id,
+        alive=True,
+        labels={**spec.labels, labels.NODE_ID: node_id},
+        resources_total=to_amounts(resources),
+        hostname=limits.check_name(spec.hostname, f"{prefix}hostname"),
+        instance_id=limits.check_name(spec.instance_id, f"{prefix}instance_id"),
+        node_type=limits.check_name(spec.node_type, f"{prefix}node_type"),
+        resources_withheld=to_amounts(withheld),
+        whole_loss=spec.whole_loss,
+        outlives_agent=spec.outlives_agent,
+    )
+
+
+def parse_hypothetical(specs: Sequence[NodeSpec]) -> list[Node]:
+    """Validate the nodes that a plan supposes, and name those that have no id."""
+    place, nodes = "hypothetical_nodes", []
+    limits.check_count(len(specs), limits.HYPOTHETICAL_NODES, "nodes", place)
+    for index, spec in enumerate(specs):
+        named = NodeSpec(node_id=f"hypothetical-{index}")
+        named.MergeFrom(spec)
+        nodes.append(parse_node(named, f"{place}[{index}]."))
+    return nodes

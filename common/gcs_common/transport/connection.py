@@ -1,0 +1,276 @@
+"""Carries many calls over one stream to a server, and reconnects when the stream breaks."""
+
+import itertools
+import logging
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.message import Message
+
+from gcs_common.errors import ClientClosed, Unproven
+from gcs_common.model import limits
+from gcs_common.model.errors import CANNOT_SERVE, GcsError, Overloaded, Unavailable, from_status
+from gcs_common.transport.calls import Call
+from gcs_common.transport.methods import path_of
+from gcs_common.transport.target import Target
+from gcs_common.transport.trust import Address
+from gcs_protos.v1.multiplex_service_pb2 import (
+    CallFrame,
+    MultiplexRequest,
+    MultiplexResponse,
+    ReplyFrame,
+)
+
+log = logging.getLogger("gcs_client")
+
+_FIRST_DELAY = 0.02
+LONGEST_DELAY = 1.0
+"""Between attempts to connect."""
+_OVERLOAD_DELAY = 0.25
+_WARNING_INTERVAL = 30.0
+_BATCH_BYTES = 1 << 20
+
+_Outbox: TypeAlias = SimpleQueue[bytes | None]
+
+
+class Connection:
+    """A thread-safe line to a daemon or an agent. Calls start in the order they are made."""
+
+    def __init__(self, target: Target, request_limit: int = limits.REQUEST_BYTES) -> None:
+        self.target = target
+        self.opened: Future[None] = Future()
+        """Done once a server has accepted the token, or a failure shows that none will."""
+        self.last_error: GcsError | None = None
+        """Why the connection is down, if it is."""
+        self._request_limit = request_limit
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._next_warning = 0.0
+        self._ids = itertools.count(1)
+        self._calls: dict[int, Call[Any]] = {}
+        self._refused: list[int] = []
+        self._outbox: _Outbox | None = None
+        self._stream: grpc.RpcContext | None = None
+        self._thread = threading.Thread(target=self._run, name="gcs-connection", daemon=True)
+        self._thread.start()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that made the connection."""
+        return os.getpid() != self._pid
+
+    def check_usable(self) -> None:
+        """Raise `ClientClosed` unless calls can be made."""
+        if self.inherited:
+            raise ClientClosed(
+                "this client was inherited through fork and cannot be used. Start processes with "
+                "'spawn', and call connect() in each or pass it a pickled group"
+            )
+        if self._closed.is_set():
+            raise ClientClosed("the client is closed")
+
+    def start(self, call: Call[Any]) -> int:
+        """Make a call as soon as there is a connection, and return its id."""
+        self.check_usable()
+        call_id = next(self._ids)
+        frame = self._frame(call.request, call_id)
+        with self._lock:
+            self.check_usable()
+            self._calls[call_id] = call
+            if self._outbox is not None:
+                call.sent = True
+                self._outbox.put(frame)
+        return call_id
+
+    def cancel(self, call_id: int) -> None:
+        """End a call from this side. It gets no further callbacks."""
+        with self._lock:
+            if self._calls.pop(call_id, None) and self._outbox is not None:
+                self._outbox.put(_encode(CallFrame(call_id=call_id)))
+
+    def notify(self, request: Message) -> None:
+        """Make a call that has no reply, or drop it if there is no connection now."""
+        if (outbox := self._outbox) is not None:
+            outbox.put(self._frame(request, 0))
+
+    def close(self, wait: bool = True) -> None:
+        """Disconnect, and end every open call with `ClientClosed`."""
+        if self.inherited:
+            return
+        with self._lock:
+            self._closed.set()
+            if self._stream is not None:
+                self._stream.cancel()
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _frame(self, request: Message, call_id: int) -> bytes:
+        payload = request.SerializeToString()
+        limits.check_count(len(payload), self._request_limit, "bytes", "request")
+        method = path_of(request)
+        return _encode(
+            CallFrame(call_id=call_id, method=method, request=payload, one_way=not call_id)
+        )
+
+    def _run(self) -> None:
+        delay = _FIRST_DELAY
+        for attempt, address in enumerate(itertools.cycle(self.target.addresses), 1):
+            began = time.monotonic()
+            error = self._use(address)
+            if self._closed.is_set():
+                break
+            self._interrupt(error)
+            if time.monotonic() - began > LONGEST_DELAY:
+                delay = _FIRST_DELAY
+            if attempt % len(self.target.addresses) == 0:
+                self._closed.wait(delay * random.uniform(0.5, 1))
+                delay = min(delay * 1.5, LONGEST_DELAY)
+        for call_id in list(self._calls):
+            self._end(call_id, ClientClosed("the client was closed"))
+
+    def _use(self, address: Address) -> GcsError:
+        """Carry calls over one stream until it fails, and return why it did."""
+        outbox: _Outbox = SimpleQueue()
+        with self.target.open(address) as channel:
+            multiplex: grpc.StreamStreamMultiCallable[bytes, MultiplexResponse]
+            multiplex = channel.stream_stream(
+                path_of(MultiplexRequest), response_deserializer=MultiplexResponse.FromString
+            )
+            try:
+                with self._lock:
+                    self.check_usable()
+                    stream = multiplex(_batches(outbox), metadata=self.target.metadata)
+                    self._stream = stream
+                for message in stream:
+                    if self._outbox is None:
+                        self._resume(outbox)
+                    for reply in message.replies:
+                        self._deliver(reply)
+                return Unavailable(f"{address} closed the connection")
+            except grpc.RpcError as error:
+                return _translate(error, address)
+            except GcsError as error:
+                return error
+            finally:
+                with self._lock:
+                    self._outbox = self._stream = None
+                outbox.put(None)
+
+    def _resume(self, outbox: _Outbox) -> None:
+        # The process may have been stopped for any length of time since its last attempt.
+        for call_id, call in list(self._calls.items()):
+            if call.sent and call.overdue and self.last_error:
+                self._end(call_id, self.last_error)
+        with self._lock:
+            self._refused.clear()
+            for call_id, call in self._calls.items():
+                call.sent = True
+                outbox.put(self._frame(call.request, call_id))
+            self._outbox = outbox
+        self.last_error = None
+        if not self.opened.done():
+            self.opened.set_result(None)
+
+    def _deliver(self, reply: ReplyFrame) -> None:
+        if (call := self._calls.get(reply.call_id)) is None:
+            return
+        if reply.code == Unavailable.code:
+            # The server cannot serve anyone now, so move on as if the connection had broken.
+            raise Unavailable(reply.details)
+        if reply.code == Overloaded.code and _may_repeat(call, Overloaded(reply.details)):
+            self._repeat_later(reply.call_id)
+            return
+        try:
+            if reply.HasField("response"):
+                call.received(call.response_type.FromString(reply.response))
+        except Exception as error:
+            log.exception("could not handle a response to %s", path_of(call.request))
+            self.cancel(reply.call_id)
+            _tell_end(call, GcsError(f"could not handle the server's response: {error!r}"))
+        if reply.done:
+            self._end(reply.call_id, from_status(reply.code, reply.details) if reply.code else None)
+
+    def _repeat_later(self, call_id: int) -> None:
+        with self._lock:
+            self._refused.append(call_id)
+            if len(self._refused) == 1:
+                timer = threading.Timer(_OVERLOAD_DELAY * random.uniform(0.5, 1), self._repeat)
+                timer.daemon = True
+                timer.start()
+
+    def _repeat(self) -> None:
+        with self._lock:
+            refused, self._refused = self._refused, []
+            for call_id in refused:
+                if (call := self._calls.get(call_id)) and self._outbox is not None:
+                    self._outbox.put(self._frame(call.request, call_id))
+
+    def _interrupt(self, error: GcsError) -> None:
+        self.last_error = error
+        if CANNOT_SERVE in str(error) and time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + _WARNING_INTERVAL
+            log.warning("%s. Calls wait, and are tried again", error)
+        if not error.retryable and not self.opened.done():
+            self.opened.set_exception(error)
+        for call_id, call in list(self._calls.items()):
+            if not _may_repeat(call, error):
+                self._end(call_id, error)
+
+    def _end(self, call_id: int, error: GcsError | None) -> None:
+        with self._lock:
+            call = self._calls.pop(call_id, None)
+        if call is not None:
+            _tell_end(call, error)
+
+
+def _may_repeat(call: Call[Any], error: GcsError) -> bool:
+    try:
+        return call.interrupted(error)
+    except Exception:  # One call's fault must not end the thread that all calls wait on.
+        log.exception("could not handle an interruption of %s", path_of(call.request))
+        return False
+
+
+def _tell_end(call: Call[Any], error: GcsError | None) -> None:
+    try:
+        call.ended(error)
+    except Exception:
+        log.exception("could not handle the end of %s", path_of(call.request))
+
+
+def _encode(frame: CallFrame) -> bytes:
+    return MultiplexRequest(calls=[frame]).SerializeToString()
+
+
+def _batches(outbox: _Outbox) -> Iterator[bytes]:
+    """Join the frames that queued while the last message was being sent."""
+    for frame in iter(outbox.get, None):
+        batch, size = [frame], len(frame)
+        while size < _BATCH_BYTES and not outbox.empty():
+            if (following := outbox.get()) is None:
+                return
+            batch.append(following)
+            size += len(following)
+        # Encoded messages that are joined parse as one, with their repeated fields in order.
+        yield b"".join(batch)
+
+
+def _translate(error: grpc.RpcError, address: Address) -> GcsError:
+    details = error.details() or ""
+    if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+        return from_status(error.code().value[0], f"{address}: {details}")
+    if re.search("certificate|verification", details, re.IGNORECASE):
+        return Unproven(
+            f"the server at {address} could not prove that it belongs to this token's cluster"
+        )
+    cause = re.sub(r".*(last error|Failed to connect to remote host): ", "", details)
+    return Unavailable(f"cannot use {address}: {cause}")

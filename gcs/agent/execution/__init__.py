@@ -1,0 +1,1 @@
+"""Runs tasks and ranks in the node's bundles."""

@@ -1,0 +1,83 @@
+"""The variables and the folder with which work starts."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gcs.agent.host.gpus import VISIBLE, Gpu
+from gcs_common.model.errors import FailedPrecondition, quote
+from gcs_common.model.quantities import CPU, UNIT, Resources
+from gcs_protos.v1.node_pb2 import Holding
+from gcs_protos.v1.work_pb2 import Folder, Setting
+
+_SECRETS = ("GCS_TOKEN", "GCS_NODE_TOKEN", "GCS_STORE")
+_THREADS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+
+
+def thread_count(resources: Resources, processes: int = 1) -> int:
+    """The threads that each of some processes may keep busy."""
+    return max(dict(resources).get(CPU, 0) // processes // UNIT, 1)
+
+
+def inherited(threads: int) -> dict[str, str]:
+    """The variables that a submitter may override."""
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", **dict.fromkeys(_THREADS, str(threads))}
+    return {name: value for name, value in env.items() if name not in _SECRETS}
+
+
+def identity(holding: Holding, setting: Setting, bundle_index: int, epoch: int) -> dict[str, str]:
+    """The variables from which `gcs_client.context` learns where it runs."""
+    return {
+        "GCS_GROUP_ID": holding.placement_group_id,
+        "GCS_GROUP_NAME": setting.group_name,
+        "GCS_OPTION_INDEX": str(holding.option_index),
+        "GCS_OPTION_NAME": setting.option_name,
+        "GCS_OPTION_METADATA": json.dumps(dict(setting.option_metadata), sort_keys=True),
+        "GCS_BUNDLE_INDEX": str(bundle_index),
+        "GCS_BUNDLE_COUNT": str(holding.bundle_count),
+        "GCS_EPOCH": str(epoch),
+        "GCS_NODE_ID": holding.node_id,
+        "GCS_RANK": str(bundle_index),
+        "GCS_WORLD_SIZE": str(holding.bundle_count),
+        "GCS_RESTART_COUNT": "0",
+    }
+
+
+def devices(gpus: Sequence[Gpu], own: Iterable[int], visible: Iterable[int]) -> dict[str, str]:
+    """The variables that name a process's own GPUs, and hide all but the visible ones."""
+    env = {
+        "GCS_DEVICES": ",".join(gpus[position].name for position in own),
+        VISIBLE: ",".join(gpus[position].name for position in visible),
+    }
+    if VISIBLE not in os.environ and any(gpu.uuid for gpu in gpus):
+        # These numbers are NVML's, and by default CUDA would put the fastest device first.
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    return env
+
+
+def folder(wanted: Folder) -> str | None:
+    """Where to start a process."""
+    if wanted.path and os.access(wanted.path, os.X_OK) and Path(wanted.path).is_dir():
+        return wanted.path
+    if wanted.required:
+        raise FailedPrecondition(f"the node has no folder {quote(wanted.path)} that it may enter")
+    return None
+
+
+def check_python(setting: Setting) -> None:
+    """Refuse a pickled function of another Python, whose bytecode could crash this one."""
+    own = "{}.{}".format(*sys.version_info)
+    if setting.python_version != own:
+        raise FailedPrecondition(
+            f"the function comes from Python {quote(setting.python_version)}, but the node has "
+            f"{own!r}; use the same version, or run a command"
+        )

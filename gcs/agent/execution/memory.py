@@ -1,0 +1,102 @@
+"""Keeps the processes of each bundle within the bundle's memory."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gcs.agent.execution.bundle import Bundle
+from gcs_common.model.quantities import MEMORY
+from gcs_protos.v1.work_pb2 import Ending
+
+_BUSY_INTERVAL = 0.05
+_IDLE_INTERVAL = 1.0
+_CPU_SHARE = 0.05
+# Memory that the kernel cannot drop as it can a file's pages. The first count is cheap, and the
+# second divides shared pages among those who share them.
+_ROUGH = ("status", ("RssAnon", "RssShmem"))
+_EXACT = ("smaps_rollup", ("Pss_Anon", "Pss_Shmem"))
+
+
+class MemoryGuard:
+    """Samples the bundles that have `memory` and processes, and sleeps when there are none."""
+
+    def __init__(self) -> None:
+        self._bundles: set[Bundle] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def watch(self, bundle: Bundle) -> None:
+        """Guard a bundle until its last process ends."""
+        if bundle.memory:
+            self._bundles.add(bundle)
+            if self._task is None or self._task.done():
+                self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        sampled = pause = 0.0
+        while self._bundles:
+            await asyncio.sleep(max(pause, _BUSY_INTERVAL))
+            self._bundles = {bundle for bundle in self._bundles if bundle.processes}
+            busy = any(bundle.shares for bundle in self._bundles)
+            if busy or time.monotonic() - sampled > _IDLE_INTERVAL:
+                keepers = {b: [p.keeper_pid for p in b.processes] for b in self._bundles}
+                excesses, cost = await asyncio.to_thread(_sample, keepers)
+                for bundle, usage in excesses.items():
+                    _enforce(bundle, usage)
+                sampled, pause = time.monotonic(), cost / _CPU_SHARE
+
+
+def _enforce(bundle: Bundle, usage: dict[int, int]) -> None:
+    """Kill idle workers and, if that is not enough, the process furthest above what it asked."""
+    used = {p: usage.get(p.keeper_pid, 0) for p in bundle.processes if not p.killed}
+    if sum(used.values()) > bundle.memory:
+        for worker in list(bundle.idle):
+            bundle.retire(worker)
+            used.pop(worker, None)
+    if (total := sum(used.values())) <= bundle.memory:
+        return
+    offender = max(used, key=lambda p: used[p] - dict(bundle.processes[p].resources).get(MEMORY, 0))
+    detail = (
+        f"it used {used[offender] >> 20:,} MiB, which took bundle {bundle.index} to "
+        f"{total >> 20:,} MiB; the bundle's memory is {bundle.memory >> 20:,} MiB"
+    )
+    offender.kill(Ending(kind=Ending.OUT_OF_MEMORY, detail=detail))
+
+
+def _sample(keepers: dict[Bundle, list[int]]) -> tuple[dict[Bundle, dict[int, int]], float]:
+    """The bytes under each keeper of the bundles that may be over, and the CPU time it took."""
+    import psutil  # Only bundles with memory need it.
+
+    began = time.thread_time()
+    children = defaultdict(list)
+    for process in psutil.process_iter(["ppid"]):
+        children[process.info["ppid"]].append(process.pid)
+
+    def descendants(keeper: int) -> list[int]:
+        found = children.pop(keeper, [])
+        for pid in found:
+            found += children.pop(pid, [])
+        return found
+
+    excesses = {}
+    for bundle, pids in keepers.items():
+        trees = {keeper: descendants(keeper) for keeper in pids}
+        if sum(_bytes(tree, *_ROUGH) for tree in trees.values()) > bundle.memory:
+            excesses[bundle] = {
+                keeper: _bytes(tree, *_EXACT) or _bytes(tree, *_ROUGH)
+                for keeper, tree in trees.items()
+            }
+    return excesses, time.thread_time() - began
+
+
+def _bytes(pids: Iterable[int], file: str, fields: Collection[str]) -> int:
+    total = 0
+    for pid in pids:
+        with suppress(OSError):
+            for line in Path(f"/proc/{pid}/{file}").read_text(errors="replace").splitlines():
+                name, _, size = line.partition(":")
+                if name in fields:
+                    total += int(size.split()[0]) << 10
+    return total

@@ -1,0 +1,59 @@
+"""The process that runs Python functions for an agent, one after another.
+
+It is started with a socket and the first entries for `sys.path`, and imports neither gRPC nor
+protobuf, so that it starts quickly and leaves its tasks free to fork.
+"""
+
+import io
+import socket
+import struct
+import sys
+from typing import Any
+
+from gcs_client.work import context
+from gcs_common.work import pickling
+
+CALL = struct.Struct("=QId")
+"""Precedes a pickled call: its length, the agent's descriptor of its roster, its submit time."""
+REPLY = struct.Struct("=Q??")
+"""Precedes a pickled answer: its length, whether it was raised, whether a notice was seen."""
+
+
+class _Call(io.RawIOBase):
+    """The next so many bytes of the channel, so that arguments are unpickled as they arrive."""
+
+    def __init__(self, calls: io.BufferedReader, length: int) -> None:
+        self._calls = calls
+        self._left = length
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._calls.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
+
+
+def main(channel: socket.socket) -> None:
+    """Answer calls until the agent closes the channel."""
+    channel.set_inheritable(False)
+    own = context.context()
+    with channel.makefile("rb") as calls:
+        while header := calls.read(CALL.size):
+            length, roster, submit_time = CALL.unpack(header)
+            own.begin_task(roster, submit_time)
+            call = io.BufferedReader(_Call(calls, length))
+            raised, answer = pickling.perform(call)
+            call.read()  # Whatever a failure left unread.
+            first, *rest = answer.parts
+            for part in (REPLY.pack(answer.size, raised, own.notice.seen) + first, *rest):
+                channel.sendall(part)
+            del answer, first, rest, part  # An idle worker's memory counts towards its bundle's.
+
+
+if __name__ == "__main__":
+    descriptor, *paths = sys.argv[1:]
+    del sys.argv[1:]
+    sys.path[:0] = paths
+    main(socket.socket(fileno=int(descriptor)))

@@ -1,0 +1,1 @@
+"""The agent's connection to the daemon, and what it has been assigned."""

@@ -1,0 +1,113 @@
+"""The cluster as it would be with more nodes and more groups, for the core's own search."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import TypeVar
+
+from gcs.autoscaler.planning.gangs import Way
+from gcs.autoscaler.planning.offer import Offer
+from gcs.core.placement import Cluster, Found, Slot, search, settle
+from gcs_common.model.quantities import UNIT, Resources, to_units
+from gcs_common.model.requirements import Bundle
+from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
+from gcs_protos.v1.node_pb2 import Node
+
+_STEPS = 20_000
+"""A purchase takes many searches, so each gets a small part of what the daemon would spend."""
+
+_V = TypeVar("_V")
+_Amounts = tuple[tuple[str, float], ...]
+
+
+class Sketch:
+    """The real nodes, and those that a plan counts on."""
+
+    def __init__(self, view: PollClusterResponse) -> None:
+        self.cluster = Cluster()
+        self.coming: dict[str, Offer] = {}
+        """The nodes that have yet to register, in the order in which they were counted on."""
+        self._moves: list[tuple[bool, Sequence[Bundle], Sequence[Slot]]] = []
+        backed_off, unreachable = set(view.backed_off_node_ids), set(view.unreachable_node_ids)
+        for node in view.nodes:
+            if node.alive and not is_retired(node):
+                self._add_real(node)
+                # Any other node that is unreachable is back, or dead, before a new one could boot.
+                away = node.outlives_agent and node.node_id in unreachable
+                if away or node.node_id in backed_off or node.HasField("drain_deadline"):
+                    self.cluster.set_usable(node.node_id, False)
+
+    def expect(self, kept: int, nodes: Mapping[str, Offer]) -> None:
+        """Keep the first few coming nodes, and have these in place of the rest, which are empty."""
+        latest = list(islice(reversed(self.coming), len(self.coming) - kept))
+        for node_id in latest:
+            if node_id not in nodes:
+                del self.coming[node_id]
+                self.cluster.remove_node(node_id)
+        for node_id, offer in nodes.items():
+            if node_id not in self.coming:
+                self.coming[node_id] = offer
+                offer.add_to(self.cluster, node_id)
+
+    def find(self, way: Way, *, empty: bool = False) -> Sequence[Slot] | None:
+        """Slots for the bundles that are wanted; with `empty`, as if all other groups had left."""
+        found = settle(
+            search(self.cluster, way.option, fixed=way.fixed, empty=empty, budget=_STEPS)
+        )
+        return way.new(found.slots) if isinstance(found, Found) else None
+
+    def take(self, bundles: Sequence[Bundle], slots: Sequence[Slot]) -> None:
+        """Place bundles where they were found to fit."""
+        self._apply(True, bundles, slots)
+        self._moves.append((True, bundles, slots))
+
+    def release(self, held: Iterable[tuple[Bundle, Slot]]) -> None:
+        """Free bundles that a group would give up."""
+        present = [pair for pair in held if pair[1].node_id in self.cluster]
+        bundles, slots = [bundle for bundle, _ in present], [slot for _, slot in present]
+        self._apply(False, bundles, slots)
+        self._moves.append((False, bundles, slots))
+
+    def undo(self) -> None:
+        """Reverse the last call of `take` or `release`."""
+        taken, bundles, slots = self._moves.pop()
+        self._apply(not taken, bundles, slots)
+
+    def reset(self) -> None:
+        """Go back to the cluster as it is."""
+        while self._moves:
+            self.undo()
+        self.expect(0, {})
+
+    def _apply(self, take: bool, bundles: Sequence[Bundle], slots: Sequence[Slot]) -> None:
+        if take:
+            taken = self.cluster.take(bundles, slots, even_unusable=True)
+            assert taken, "the slots were free a moment ago"
+        else:
+            self.cluster.release(bundles, slots)
+
+    def _add_real(self, node: Node) -> None:
+        node_id, total = node.node_id, _units(_pairs(node.resources_total))
+        self.cluster.add_node(node_id, total, dict(_pairs(node.labels)))
+        free = _units(_pairs(node.resources_available))
+        self.cluster.assume_free(node_id, free, _shares(tuple(node.gpus_available[:])))
+
+
+def is_retired(node: Node) -> bool:
+    """Whether a node is drained and empty, and so will never hold a bundle again."""
+    return node.HasField("drain_deadline") and node.HasField("idle_since")
+
+
+def _pairs(given: Mapping[str, _V]) -> tuple[tuple[str, _V], ...]:
+    """The items of a protobuf map, whose own `items` takes several times as long."""
+    return tuple([(key, given[key]) for key in given])
+
+
+@lru_cache(maxsize=4096)
+def _units(amounts: _Amounts) -> Resources:
+    return tuple((name, to_units(name, amount)) for name, amount in sorted(amounts))
+
+
+@lru_cache(maxsize=4096)
+def _shares(gpus: tuple[float, ...]) -> tuple[int, ...]:
+    return tuple(round(left * UNIT) for left in gpus)

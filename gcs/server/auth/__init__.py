@@ -1,0 +1,1 @@
+"""Who the cluster is, who a caller is, and what each may do."""

@@ -1,0 +1,51 @@
+"""Who the cluster is: its id, its authority, and the secrets that it recognises."""
+
+import hmac
+import secrets
+from functools import lru_cache
+
+from gcs.server.auth.authority import Authority
+from gcs.server.auth.tokens import Tokens
+from gcs.store import Store, Table
+from gcs_common.transport.trust import Token
+from gcs_protos.v1.storage_pb2 import ClusterIdentity
+
+GROUP_PREFIX = "group:"
+
+
+class Identity:
+    """Read from the store, or made and stored on the first start."""
+
+    def __init__(self, store: Store) -> None:
+        if not store.read(Table.CLUSTER):
+            # A daemon that starts beside this one stores the identity before anything else.
+            if any(map(store.read, Table)) and not store.read(Table.CLUSTER):
+                raise LookupError("it has records, but not the cluster's identity")
+            authority = Authority.create()
+            new = ClusterIdentity(
+                cluster_id=secrets.token_hex(12),
+                authority_certificate=authority.certificate,
+                authority_key=authority.key,
+                secret_key=secrets.token_bytes(32),
+            )
+            # Of daemons that start together, all take the identity of the first.
+            store.insert(Table.CLUSTER, 0, new.SerializeToString())
+        self._record = ClusterIdentity.FromString(store.read(Table.CLUSTER)[0][1])
+        self.cluster_id = self._record.cluster_id
+        self.restored_term = self._record.restored_term
+        self.authority = Authority(self._record.authority_certificate, self._record.authority_key)
+        self._secret_key = self._record.secret_key
+        self.tokens = Tokens(store, self._secret_key)
+        self.group_secret = lru_cache(maxsize=1024)(self._group_secret)
+        """The secret of a group. It is derived, so no record holds it."""
+
+    def token(self, secret: str) -> Token:
+        """A secret, pinned to this cluster's authority."""
+        return Token(secret, self.authority.certificate)
+
+    def proof(self, claim: str) -> str:
+        """What only this cluster can derive from a text."""
+        return hmac.digest(self._secret_key, claim.encode(), "sha256")[:20].hex()
+
+    def _group_secret(self, group_id: str) -> str:
+        return f"{GROUP_PREFIX}{group_id}:{self.proof(group_id)}"

@@ -1,0 +1,1 @@
+"""The loop that owns the scheduler, and the state that it commits."""

@@ -1,0 +1,162 @@
+"""All that the daemon knows, loaded from the store and written back to it."""
+
+import itertools
+from collections import defaultdict
+from time import perf_counter
+from typing import NamedTuple
+
+from gcs.core import Decisions, Group, Scheduler
+from gcs.server.engine.retention import Retention
+from gcs.server.settings import Settings
+from gcs.store import Store, Table
+from gcs_common.model.errors import NotFound, quote
+from gcs_protos.v1.group_pb2 import PlacementGroupTableData
+from gcs_protos.v1.node_pb2 import Holding, Node
+from gcs_protos.v1.storage_pb2 import Outcome
+
+# Revisions start afresh in each term, so they never repeat, even after a commit that was not
+# synced is lost.
+REVISIONS_PER_TERM = 10**9
+_RETAINED_BYTES = 16 << 20
+_COLLECTED_PER_COMMIT = 2000
+
+
+class Change(NamedTuple):
+    """A group that a commit changed, and its new record."""
+
+    group: Group
+    record: bytes
+    created: bool
+
+
+class Commit(NamedTuple):
+    """What may be let out now that it is stored."""
+
+    groups: list[Change]
+    nodes: list[Node]
+    holdings: list[Holding]
+    seconds: float
+    """How long the store took, or 0 if there was nothing to store."""
+
+
+class State:
+    """The scheduler and the records around it, for one term.
+
+    The loop changes the scheduler and commits without yielding in between, so whatever a handler
+    reads here is committed. After a commit fails, the whole object is discarded.
+    """
+
+    def __init__(self, store: Store, settings: Settings, now: float) -> None:
+        self.records: dict[str, bytes] = {}
+        """The encoded record of each live group."""
+        self.removed = Retention(settings.retention, _RETAINED_BYTES)
+        self.dead_nodes = Retention(settings.retention, _RETAINED_BYTES)
+        self.outcomes = Retention(settings.outcome_retention)
+        self._store = store
+        self._changes: defaultdict[Table, dict[int, bytes | None]] = defaultdict(dict)
+        self._must_sync = False
+
+        tables = {table: store.read(table) for table in (Table.GROUPS, Table.NODES, Table.OUTCOMES)}
+        last = max((rows[-1][0] for rows in tables.values() if rows), default=0)
+        self.sequence = itertools.count(last + 1)
+        """The keys of new records."""
+        for key, record in tables[Table.OUTCOMES]:
+            self.outcomes.add(Outcome.FromString(record).request_id, key, record, now)
+        for key, record in tables[Table.GROUPS]:
+            group = PlacementGroupTableData.FromString(record)
+            self._keep_group(group.placement_group_id, group.state, key, record, now)
+        live_nodes = []
+        for key, record in tables[Table.NODES]:
+            if (node := Node.FromString(record)).alive:
+                live_nodes.append(record)
+            else:
+                self.dead_nodes.add(node.node_id, key, record, now)
+        self.scheduler = Scheduler(settings, now, self.records.values(), live_nodes)
+        # Last, so that nothing is written to a database that does not load.
+        self.term = store.begin_term()
+        self.revision = self.term * REVISIONS_PER_TERM
+
+    def record(self, group_id: str) -> bytes | None:
+        """The record of a live or lately removed group."""
+        return self.records.get(group_id) or self.removed.get(group_id)
+
+    def node_records(self) -> list[bytes]:
+        """The records of live and lately dead nodes, in order of registration."""
+        records = self.scheduler.survey.records()
+        records.update((kept.key, kept.record) for kept in self.dead_nodes)
+        return [records[sequence] for sequence in sorted(records)]
+
+    def find(self, name_or_id: str, namespace: str) -> tuple[str, bytes]:
+        """The id and record of a group."""
+        if record := self.record(name_or_id):
+            return name_or_id, record
+        if name_or_id and (group := self.scheduler.named(namespace, name_or_id)):
+            return group.id, self.records[group.id]
+        raise NotFound(
+            f"no group has the id {quote(name_or_id)}, or that name in namespace {namespace!r}"
+        )
+
+    def remember(self, outcome: Outcome, now: float) -> None:
+        """Store what a write did, in the same commit as its effects."""
+        key, record = next(self.sequence), outcome.SerializeToString()
+        self.outcomes.add(outcome.request_id, key, record, now)
+        self.put(Table.OUTCOMES, key, record)
+
+    def put(self, table: Table, key: int, record: bytes | None) -> None:
+        """Have the next commit durably write a record, or delete it."""
+        self._changes[table][key] = record
+        self._must_sync = True
+
+    def forget_dead_node(self, node_id: str) -> None:
+        """Let a node's id be used again."""
+        if (key := self.dead_nodes.drop(node_id)) is not None:
+            self._changes[Table.NODES][key] = None
+
+    def collect(self, now: float) -> bool:
+        """Have the next commit delete some records that are due. Returns whether more may be."""
+        room = _COLLECTED_PER_COMMIT
+        for table, kept in (
+            (Table.GROUPS, self.removed),
+            (Table.NODES, self.dead_nodes),
+            (Table.OUTCOMES, self.outcomes),
+        ):
+            for key in itertools.islice(kept.collect(now), room):
+                self._changes[table][key] = None
+                room -= 1
+        return not room
+
+    def commit(self, decisions: Decisions, now: float) -> Commit:
+        """Store all changes in one transaction."""
+        groups = []
+        if decisions.groups or decisions.nodes:
+            self.revision += 1
+            if not self.revision % REVISIONS_PER_TERM:
+                self.term = self._store.begin_term()
+            self._must_sync |= decisions.sync
+            stamp = PlacementGroupTableData(revision=self.revision).SerializeToString()
+            for group in decisions.groups:
+                record = self._changes[Table.GROUPS][group.sequence] = group.encode() + stamp
+                groups.append(Change(group, record, created=group.id not in self.records))
+                self._keep_group(group.id, group.state, group.sequence, record, now)
+            for node in decisions.nodes:
+                record = self._changes[Table.NODES][node.sequence] = node.SerializeToString()
+                if not node.alive:
+                    self.forget_dead_node(node.node_id)
+                    self.dead_nodes.add(node.node_id, node.sequence, record, now)
+                if node.node_id in self.scheduler.node_ids:  # It may have died and returned.
+                    self.forget_dead_node(node.node_id)
+        seconds = 0.0
+        if self._changes:
+            began = perf_counter()
+            self._store.commit(self._changes, sync=self._must_sync)
+            seconds = perf_counter() - began
+            self._changes.clear()
+            self._must_sync = False
+        return Commit(groups, decisions.nodes, decisions.holdings, seconds)
+
+    def _keep_group(self, group_id: str, state: int, key: int, record: bytes, now: float) -> None:
+        if state == PlacementGroupTableData.REMOVED:
+            self.records.pop(group_id, None)
+            self.removed.add(group_id, key, record, now)
+        else:
+            self.records[group_id] = record

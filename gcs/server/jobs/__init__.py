@@ -1,0 +1,1 @@
+"""Detached runs: their records, their supervision and their output."""

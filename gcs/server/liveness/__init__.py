@@ -1,0 +1,1 @@
+"""Decides when an agent or a client has gone."""

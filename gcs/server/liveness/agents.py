@@ -1,0 +1,260 @@
+"""Tracks agent processes: sends them their holdings, and decides when their nodes are dead."""
+
+import asyncio
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from gcs.server.auth.access import Call
+from gcs.server.auth.identity import Identity
+from gcs.server.engine import clock, pages
+from gcs.server.engine.loop import Loop, Observer, Reply
+from gcs.server.engine.state import Commit
+from gcs.server.liveness.probe import Probe
+from gcs_common.model import limits
+from gcs_common.model.errors import AlreadyExists, FailedPrecondition
+from gcs_common.transport.trust import digest
+from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
+from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
+
+_HEARTBEATS_PER_TIMEOUT = 5
+_LULL = 0.002
+_LONGEST_LAG = 0.02
+
+
+@dataclass(eq=False)
+class _Agent:
+    id: str
+    heard: float
+    address: str = ""
+    process_id: str = ""
+    nodes: dict[str, None] = field(default_factory=dict)
+    call: Call | None = None
+    synced: bool = False
+    """Whether `call` has had the opening list, and so can take changes to it."""
+    unsent: list[Holding] = field(default_factory=list)
+    inquest: asyncio.Task[None] | None = None
+
+
+class Agents(Observer):
+    """The methods that change the scheduler are events, to be run by the loop."""
+
+    def __init__(self, loop: Loop, identity: Identity, node_timeout: float) -> None:
+        self.unhurried: set[str] = set()
+        """The groups made in this turn for which, as for a release, nobody waits yet."""
+        self._loop = loop
+        self._state = loop.state
+        self._scheduler = loop.state.scheduler
+        self._identity = identity
+        self._timeout = node_timeout
+        self._agents: dict[str, _Agent] = {}
+        self._of_node: dict[str, _Agent] = {}
+        self._buried: set[str] = set()
+        """The nodes that have died in this turn, and so are not among the stored dead yet."""
+        self._lagging: dict[_Agent, None] = {}
+        self._last_lag = 0.0
+        for node_id in self._scheduler.node_ids:
+            self._adopt(self._agent(self._scheduler.node_record(node_id).agent_id), node_id)
+
+    def hear(self, agent_id: str) -> None:
+        """Note a sign of life."""
+        if (agent := self._agents.get(agent_id)) and agent.call is not None:
+            agent.heard = clock.now()
+
+    def listen(self, call: Call, agent_id: str, process_id: str, probe: Probe | None) -> None:
+        """Count an agent's signs of life while a call lasts, and tell it nothing yet."""
+        agent = self._agent(agent_id)
+        if agent.call is not None and agent.process_id != process_id:
+            raise AlreadyExists(f"agent_id: another process is attached as {agent_id!r}")
+        agent.process_id = process_id
+        superseded, agent.call, agent.synced = agent.call, call, False
+        if superseded is not None and superseded is not call:
+            superseded.finish()
+        if agent.inquest is not None:
+            agent.inquest.cancel()
+        agent.heard = clock.now()
+        call.on_close(partial(self._loop.submit, partial(self._detach, agent, call, probe)))
+
+    def attach(
+        self,
+        call: Call,
+        agent_id: str,
+        process_id: str,
+        address: str,
+        nodes: list[Node],
+        probe: Probe | None,
+    ) -> Reply:
+        """Take an agent's word for which nodes it has, and then tell it what they should hold."""
+        self._check_new(agent_id, nodes)
+        self.listen(call, agent_id, process_id, probe)
+        agent = self._agents[agent_id]
+        agent.address = address
+        self._bury(agent.nodes.keys() - {node.node_id for node in nodes}, "its agent retired it")
+        for node_id in agent.nodes:
+            self._scheduler.set_reachable(node_id, True)
+        self._register(agent, nodes)
+        dead = [node.node_id for node in nodes if node.node_id not in agent.nodes]
+        return partial(self._sync, agent, call, dead)
+
+    def report(
+        self,
+        agent_id: str,
+        holdings: Iterable[HoldingReport],
+        added: list[Node],
+        retired: Iterable[str],
+    ) -> None:
+        """Take an agent's answers, and changes to its set of nodes."""
+        agent = self._agents.get(agent_id)
+        if agent is None or agent.call is None:
+            raise FailedPrecondition("the agent is not attached")
+        if added:
+            self._check_new(agent_id, added)
+            self._register(agent, added)
+        for report in holdings:
+            if report.node_id in agent.nodes:
+                self._scheduler.report(report)
+        self._bury(agent.nodes.keys() & retired, "its agent retired it")
+
+    def committed(self, commit: Commit) -> None:
+        urgent: dict[_Agent, None] = {}
+        unhurried: dict[_Agent, None] = {}
+        for holding in commit.holdings:
+            if (agent := self._of_node.get(holding.node_id)) and agent.synced:
+                agent.unsent.append(holding)
+                if holding.bundles and holding.placement_group_id not in self.unhurried:
+                    urgent[agent] = None
+                else:
+                    unhurried[agent] = None
+        self.unhurried.clear()
+        self._buried.clear()
+        for agent in urgent:
+            self._send(agent, AttachAgentResponse())
+        if unhurried:
+            self._send_soon(unhurried)
+        for node in commit.nodes:
+            gone = not node.alive and node.node_id not in self._of_node
+            if gone and (agent := self._agents.get(node.agent_id)) and agent.synced:
+                self._send(agent, AttachAgentResponse(dead_node_ids=[node.node_id]))
+
+    def tick(self, now: float) -> None:
+        for agent in [a for a in self._agents.values() if now - a.heard > self._timeout]:
+            self._lose(agent, f"its agent was silent for {self._timeout:g} s")
+
+    def excuse_stall(self, now: float) -> None:
+        for agent in self._agents.values():
+            agent.heard = now
+
+    def close(self) -> None:
+        """Stop knocking on ports."""
+        for agent in self._agents.values():
+            if agent.inquest is not None:
+                agent.inquest.cancel()
+
+    def _agent(self, agent_id: str) -> _Agent:
+        if agent_id not in self._agents:
+            self._agents[agent_id] = _Agent(agent_id, clock.now())
+        return self._agents[agent_id]
+
+    def _adopt(self, agent: _Agent, node_id: str) -> None:
+        agent.nodes[node_id] = None
+        self._of_node[node_id] = agent
+
+    def _check_new(self, agent_id: str, nodes: Sequence[Node]) -> None:
+        count = len(self._of_node)
+        for node in nodes:
+            if (owner := self._of_node.get(node.node_id)) is None:
+                count += 1
+            elif owner.id != agent_id:
+                raise AlreadyExists(f"node_id: {node.node_id!r} belongs to another agent")
+        limits.check_count(count, limits.NODES, "nodes", "the cluster")
+
+    def _register(self, agent: _Agent, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.node_id in agent.nodes:
+                self._scheduler.withhold(node.node_id, node.resources_withheld)
+                continue
+            if node.outlives_agent:
+                # Its id is not the agent's to choose, so it cannot rejoin under another.
+                self._state.forget_dead_node(node.node_id)
+                self._buried.discard(node.node_id)
+            if not (node.node_id in self._buried or self._state.dead_nodes.get(node.node_id)):
+                node.agent_id, node.address = agent.id, agent.address
+                node.sequence = next(self._state.sequence)
+                self._scheduler.add_node(node)
+                self._adopt(agent, node.node_id)
+
+    def _bury(self, node_ids: Iterable[str], cause: str) -> None:
+        for node_id in sorted(node_ids):
+            del self._of_node.pop(node_id).nodes[node_id]
+            self._scheduler.node_died(node_id, cause)
+            self._buried.add(node_id)
+
+    def _sync(self, agent: _Agent, call: Call, dead: list[str]) -> bool:
+        if agent.call is call:
+            agent.synced = True
+            agent.unsent = [held for node in agent.nodes for held in self._scheduler.holdings(node)]
+            last = AttachAgentResponse(
+                synced=True,
+                dead_node_ids=dead,
+                term=self._state.term,
+                heartbeat_interval=self._timeout / _HEARTBEATS_PER_TIMEOUT,
+            )
+            self._send(agent, last)
+        return True
+
+    def _send_soon(self, agents: dict[_Agent, None]) -> None:
+        """A message costs more than the scheduling behind it, so what can wait shares one."""
+        self._last_lag = clock.now()
+        if not self._lagging:
+            asyncio.get_running_loop().call_later(_LULL, self._send_lagging, self._last_lag)
+        self._lagging |= agents
+
+    def _send_lagging(self, since: float) -> None:
+        """Wait for a lull, but not for long."""
+        if (wait := min(self._last_lag + _LULL, since + _LONGEST_LAG) - clock.now()) > 0:
+            asyncio.get_running_loop().call_later(wait, self._send_lagging, since)
+            return
+        while self._lagging:
+            if (agent := self._lagging.popitem()[0]).synced and agent.unsent:
+                self._send(agent, AttachAgentResponse())
+
+    def _send(self, agent: _Agent, last: AttachAgentResponse) -> None:
+        assert agent.call is not None
+        holdings, agent.unsent = agent.unsent, []
+        for holding in holdings:
+            if holding.bundles:
+                secret = self._identity.group_secret(holding.placement_group_id)
+                holding.secret_digest = digest(secret)
+        for chunk, is_last in pages.chunks([holding.SerializeToString() for holding in holdings]):
+            agent.call.send(pages.respond(chunk, last if is_last else AttachAgentResponse()))
+
+    def _detach(self, agent: _Agent, call: Call, probe: Probe | None) -> None:
+        if agent.call is not call:
+            return
+        agent.call, agent.synced = None, False
+        for node_id in agent.nodes:
+            self._scheduler.set_reachable(node_id, False)
+        if probe is not None and agent.nodes:
+            agent.inquest = asyncio.create_task(self._hold_inquest(agent, probe))
+
+    async def _hold_inquest(self, agent: _Agent, probe: Probe) -> None:
+        def conclude() -> None:
+            if agent.call is None:
+                self._lose(agent, "its agent's process ended")
+
+        if await probe.refused():
+            self._loop.submit(conclude)
+
+    def _lose(self, agent: _Agent, cause: str) -> None:
+        nodes = map(self._scheduler.node_record, agent.nodes)
+        self._bury([node.node_id for node in nodes if not node.outlives_agent], cause)
+        if agent.nodes:
+            agent.heard = math.inf
+            if agent.call is not None:
+                agent.call.finish()
+            return
+        if agent.inquest is not None:
+            agent.inquest.cancel()
+        if agent.call is None and self._agents.get(agent.id) is agent:
+            del self._agents[agent.id]

@@ -1,0 +1,1 @@
+"""Brings a cluster back from a backup."""

@@ -14,7 +14,8 @@ from random import Random
 import numpy as np
 
 from benchmarks import trace
-from gcs.core.placement import Cluster, Found, Slot, search, settle
+from gcs.core.placement import Cluster, Found, Slot, search
+from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import Selector
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, parse_resources
@@ -35,7 +36,7 @@ class Default:
 
     def offer(self, option: Option) -> None:
         self._cluster.observe(option)
-        if isinstance(outcome := settle(search(self._cluster, option)), Found):
+        if isinstance(outcome := run_to_end(search(self._cluster, option)), Found):
             _take(self._cluster, option, outcome.slots[0])
 
 

@@ -6,7 +6,8 @@ from functools import lru_cache
 from gcs.core import Scheduler
 from gcs.core.group import Proposal
 from gcs.core.ledger import holding_of
-from gcs.core.placement import DEFAULT_BUDGET, settle
+from gcs.core.placement import DEFAULT_BUDGET
+from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import parse_requirements
@@ -200,7 +201,7 @@ def check_nobody_overslept(scheduler):
     for group in scheduler.groups.values():
         if group.want and group.want.ready:
             turn = scheduler._dispatcher.trials.propose(group, group.want, DEFAULT_BUDGET)
-            assert not isinstance(settle(turn), Proposal), f"{group.id} was never woken"
+            assert not isinstance(run_to_end(turn), Proposal), f"{group.id} was never woken"
 
 
 def check_infeasible(books, record):

@@ -1,4 +1,4 @@
-"""Buys, in a sketch, the nodes that one way of one gang lacks."""
+"""Buys, in a snapshot, the nodes that one candidate of one gang lacks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,17 +7,16 @@ from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
-from gcs.autoscaler.planning.gangs import Way
 from gcs.autoscaler.planning.offer import COST_BITS, Offer
 from gcs.autoscaler.planning.purchase import Counts, cheapest
-from gcs.autoscaler.planning.snapshot import Sketch
-from gcs.core.placement import Slot
+from gcs.autoscaler.planning.snapshot import ClusterSnapshot
+from gcs.core.placement import Candidate, Slot
 from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 
 class Miss(NamedTuple):
-    """Why a way cannot be completed."""
+    """Why a candidate cannot be completed."""
 
     cause: str
     fits_later: bool
@@ -65,11 +64,11 @@ def _nodes(lots: list[_Lot], counts: Sequence[int]) -> dict[str, Offer]:
     return {node_id: lot.offer for lot, count in pairs for node_id in lot.next_ids(count)}
 
 
-class Shopper:
+class Estimator:
     """Hands out booting nodes as if they were for sale, so that a plan made again is the same."""
 
-    def __init__(self, sketch: Sketch, offers: Sequence[Offer]) -> None:
-        self._sketch = sketch
+    def __init__(self, snapshot: ClusterSnapshot, offers: Sequence[Offer]) -> None:
+        self._snapshot = snapshot
         self._for_sale = [_Lot(offer, (), offer.most - offer.least) for offer in offers]
         self._lots = self._for_sale.copy()
         for offer in offers:
@@ -80,20 +79,22 @@ class Shopper:
         """How many of each type to launch."""
         return +Counter({lot.offer: lot.offer.least + lot.used for lot in self._for_sale})
 
-    def complete(self, way: Way, *, launch: bool) -> Sequence[Slot] | None:
+    def complete(self, candidate: Candidate, *, launch: bool) -> Sequence[Slot] | None:
         """Find slots with the cheapest further nodes; without `launch`, those paid for only."""
-        wanted = Counter(way.wanted())
-        lots = [lot for lot in self._suitable(way) if lot.left and (launch or lot.paid)]
+        wanted = Counter(candidate.missing())
+        lots = [lot for lot in self._suitable(candidate) if lot.left and (launch or lot.paid)]
         if not lots:
             return None
         costs = tuple(lot.cost for lot in lots)
         most = tuple(min(lot.left, wanted.total()) for lot in lots)
-        lacks = tuple(self._lack(way, bundle, count, lots) for bundle, count in wanted.items())
-        kept = len(self._sketch.coming)
+        lacks = tuple(
+            self._lack(candidate, bundle, count, lots) for bundle, count in wanted.items()
+        )
+        kept = len(self._snapshot.coming)
 
         def find(counts: Counts) -> Sequence[Slot] | None:
-            self._sketch.expect(kept, _nodes(lots, counts))
-            return self._sketch.find(way)
+            self._snapshot.expect(kept, _nodes(lots, counts))
+            return self._snapshot.find(candidate)
 
         # Arithmetic is quick, and is exact for identical bundles. Only if its answer does not fit
         # is each candidate put to the search.
@@ -103,37 +104,41 @@ class Shopper:
             counts = cheapest(costs, most, lambda c: _covers(lacks, c) and bool(find(c)))
             slots = counts and find(counts)
         if not (counts and slots):
-            self._sketch.expect(kept, {})
+            self._snapshot.expect(kept, {})
             return None
         for lot, count in zip(lots, counts, strict=True):
             lot.left, lot.used = lot.left - count, lot.used + count
         return slots
 
-    def could_complete(self, way: Way, *, empty: bool = False) -> bool:
+    def could_complete(self, candidate: Candidate, *, empty: bool = False) -> bool:
         """Whether all that is left to buy would do; with `empty`, once other groups leave."""
-        lots, kept, size = self._suitable(way), len(self._sketch.coming), len(way.wanted())
-        self._sketch.expect(kept, _nodes(lots, [min(lot.left, size) for lot in lots]))
-        slots = self._sketch.find(way, empty=empty)
-        self._sketch.expect(kept, {})
+        lots, kept, size = (
+            self._suitable(candidate),
+            len(self._snapshot.coming),
+            len(candidate.missing()),
+        )
+        self._snapshot.expect(kept, _nodes(lots, [min(lot.left, size) for lot in lots]))
+        slots = self._snapshot.find(candidate, empty=empty)
+        self._snapshot.expect(kept, {})
         return slots is not None
 
-    def explain(self, way: Way) -> Miss:
+    def explain(self, candidate: Candidate) -> Miss:
         """Say why `complete` finds nothing."""
-        offers = list(dict.fromkeys(lot.offer for lot in self._suitable(way)))
-        return Miss(_cause(offers), self.could_complete(way, empty=True))
+        offers = list(dict.fromkeys(lot.offer for lot in self._suitable(candidate)))
+        return Miss(_cause(offers), self.could_complete(candidate, empty=True))
 
-    def _suitable(self, way: Way) -> list[_Lot]:
-        bundles = set(way.wanted())
-        return [lot for lot in self._lots if _suits(lot.offer, way.option, bundles)]
+    def _suitable(self, candidate: Candidate) -> list[_Lot]:
+        bundles = set(candidate.missing())
+        return [lot for lot in self._lots if _suits(lot.offer, candidate.option, bundles)]
 
-    def _lack(self, way: Way, bundle: Bundle, count: int, lots: list[_Lot]) -> _Lack:
-        strategy = way.option.strategy
+    def _lack(self, candidate: Candidate, bundle: Bundle, count: int, lots: list[_Lot]) -> _Lack:
+        strategy = candidate.option.strategy
         most = 1 if strategy == STRICT_SPREAD else count
-        together = strategy == STRICT_PACK and not way.option.topology
+        together = strategy == STRICT_PACK and not candidate.option.topology
         copies = (lot.offer.copies(bundle, most) for lot in lots)
-        if together and not way.fixed:
+        if together and not candidate.fixed:
             return _Lack(count, tuple(count * (held == count) for held in copies))
-        room = self._sketch.cluster.copies(bundle, most)
+        room = self._snapshot.cluster.copies(bundle, most)
         return _Lack(max(count - room, 0), tuple(copies))
 
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import TypeVar
 
-from gcs.autoscaler.planning.gangs import Way
 from gcs.autoscaler.planning.offer import Offer
-from gcs.core.placement import Cluster, Found, Slot, search, settle
+from gcs.core.placement import Candidate, Cluster, Found, Slot
+from gcs.core.slicing import run_to_end
 from gcs_common.model.quantities import UNIT, Resources, to_units
 from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
@@ -20,7 +20,7 @@ _V = TypeVar("_V")
 _Amounts = tuple[tuple[str, float], ...]
 
 
-class Sketch:
+class ClusterSnapshot:
     """The real nodes, and those that a plan counts on."""
 
     def __init__(self, view: PollClusterResponse) -> None:
@@ -49,12 +49,10 @@ class Sketch:
                 self.coming[node_id] = offer
                 offer.add_to(self.cluster, node_id)
 
-    def find(self, way: Way, *, empty: bool = False) -> Sequence[Slot] | None:
-        """Slots for the bundles that are wanted; with `empty`, as if all other groups had left."""
-        found = settle(
-            search(self.cluster, way.option, fixed=way.fixed, empty=empty, budget=_STEPS)
-        )
-        return way.new(found.slots) if isinstance(found, Found) else None
+    def find(self, candidate: Candidate, *, empty: bool = False) -> Sequence[Slot] | None:
+        """Slots for the missing bundles; with `empty`, as if all other groups had left."""
+        found = run_to_end(candidate.search(self.cluster, budget=_STEPS, empty=empty))
+        return list(candidate.new_slots(found).values()) if isinstance(found, Found) else None
 
     def take(self, bundles: Sequence[Bundle], slots: Sequence[Slot]) -> None:
         """Place bundles where they were found to fit."""

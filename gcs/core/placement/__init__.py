@@ -2,22 +2,23 @@
 
 `search` proposes a placement and changes nothing; `Cluster.take` checks and applies it:
 
-    match settle(search(cluster, option)):
+    match run_to_end(search(cluster, option)):
         case Found(slots):
             cluster.take(option.bundles, slots)
 
 `diagnose` says why an option does not fit, and `repair_constraints` what survivors impose.
 
+    candidate   an option to place or repair, with the arguments of its search
     cluster     takes and releases capacity; `node`, `table` and `catalog` hold its state
-    problem     one question, with its view of the nodes; `effort` counts the steps spent on it
+    problem     one question, with its view of the nodes
     identical   lays out copies of one bundle over the topology
     mixed       places unlike bundles in a `draft`: greedily, then with `matching` or `exhaustive`
     packing     chooses among the nodes and devices that fit, from the `workload` seen so far
 """
 
+from gcs.core.placement.candidate import Candidate
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.diagnosis import Diagnosis, diagnose
-from gcs.core.placement.effort import settle
 from gcs.core.placement.node import Slot
 from gcs.core.placement.repair import repair_constraints
 from gcs.core.placement.search import (
@@ -32,6 +33,7 @@ from gcs.core.placement.search import (
 
 __all__ = [
     "DEFAULT_BUDGET",
+    "Candidate",
     "Cluster",
     "Diagnosis",
     "Found",
@@ -43,5 +45,4 @@ __all__ = [
     "diagnose",
     "repair_constraints",
     "search",
-    "settle",
 ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gcs.core.placement.arrays import Ints, Mask, remember
-from gcs.core.placement.node import Node
+from gcs.core.placement.node import NodeCapacity
 from gcs_common.model.labels import Term
 
 _CACHED_LABELS = 64
@@ -73,7 +73,7 @@ class Catalog:
         self._changed()
         return row
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: NodeCapacity) -> None:
         """Forget a node, and let a later one have its row."""
         row = self.rows.pop(node.id)
         heappush(self._vacant, row)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gcs.core.placement.catalog import Catalog
-from gcs.core.placement.node import RELEASE, TAKE, VACANT, Node, Slot
+from gcs.core.placement.node import RELEASE, TAKE, VACANT, NodeCapacity, Slot
 from gcs.core.placement.packing import Packing
 from gcs.core.placement.table import Table
 from gcs_common.model.quantities import GPU, UNIT, Resources
@@ -34,14 +34,16 @@ class Cluster:
         if node_id in self:
             raise ValueError(f"the cluster already has the node {node_id!r}")
         free = dict(total)
-        node = Node(node_id, dict(labels), free, (UNIT,) * (free.get(GPU, 0) // UNIT))
+        node = NodeCapacity(node_id, dict(labels), free, (UNIT,) * (free.get(GPU, 0) // UNIT))
         self._seat(self.catalog.add(node_id, free, node.labels), node)
 
     def assume_free(self, node_id: str, free: Resources, devices: tuple[int, ...]) -> None:
         """Take another cluster's word for what is free on a node, in place of its bundles."""
         node = self._node(node_id)
         left = dict.fromkeys(node.free, 0) | dict(free)
-        self.table.put(self.catalog.rows[node_id], Node(node_id, node.labels, left, devices))
+        self.table.put(
+            self.catalog.rows[node_id], NodeCapacity(node_id, node.labels, left, devices)
+        )
 
     def remove_node(self, node_id: str) -> None:
         """Forget a node and whatever it held."""
@@ -102,7 +104,7 @@ class Cluster:
         `even_unusable` is for placements that were granted earlier, as after a restart.
         """
         rows, table = self.catalog.rows, self.table
-        after: dict[int, Node] = {}
+        after: dict[int, NodeCapacity] = {}
         for bundle, (node_id, devices) in zip(bundles, slots, strict=True):
             row = rows.get(node_id)
             if row is None or not (even_unusable or table.usable[row]):
@@ -111,7 +113,7 @@ class Cluster:
             if bundle.selector and not node.matches(bundle):
                 return False
             after[row] = node.changed(bundle, devices, TAKE)
-        if not all(map(Node.is_sound, after.values())):
+        if not all(map(NodeCapacity.is_sound, after.values())):
             return False
         for row, node in after.items():
             table.put(row, node)
@@ -128,10 +130,10 @@ class Cluster:
         """Teach the packing policy a shape that was asked for; call it once for each new group."""
         self.packing.observe(option)
 
-    def _seat(self, row: int, node: Node) -> None:
+    def _seat(self, row: int, node: NodeCapacity) -> None:
         self.table.seat(row, node)
         self.blank.seat(row, node)
         self.blank.sync()
 
-    def _node(self, node_id: str) -> Node:
+    def _node(self, node_id: str) -> NodeCapacity:
         return self.table.nodes[self.catalog.rows[node_id]]

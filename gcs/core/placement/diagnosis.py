@@ -8,11 +8,11 @@ import numpy as np
 
 from gcs.core.placement.arrays import Mask
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.effort import settle
 from gcs.core.placement.identical import measure
 from gcs.core.placement.node import Slot, amount, total_needs
 from gcs.core.placement.problem import Problem, pose
 from gcs.core.placement.suggestions import suggest
+from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import POOL, Term
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amount
 from gcs_common.model.requirements import Bundle, Option
@@ -41,7 +41,7 @@ def diagnose(
     excluded: Collection[str] = (),
 ) -> Diagnosis:
     """Explain a `NoFit` that `search` gave for the same arguments."""
-    problem = settle(pose(cluster, option, fixed, freed, empty, excluded, budget=0))
+    problem = run_to_end(pose(cluster, option, fixed, freed, empty, excluded, budget=0))
     if not len(cluster) or not problem.wanted:
         return Diagnosis({}, "the cluster has no nodes" if problem.wanted else "", [])
     counts = dict(islice(problem.counts().items(), _EXAMINED))

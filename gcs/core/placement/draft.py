@@ -6,10 +6,10 @@ from typing import TypeAlias
 import numpy as np
 
 from gcs.core.placement.arrays import Floats, Mask
-from gcs.core.placement.effort import Sliced
 from gcs.core.placement.identical import lay_out
 from gcs.core.placement.node import RELEASE, TAKE, amount
 from gcs.core.placement.problem import Problem
+from gcs.core.slicing import Sliced
 from gcs_common.model.quantities import GPU
 from gcs_common.model.requirements import Bundle
 
@@ -59,7 +59,7 @@ class Draft:
         for bundle in bundles:
             if count := self.missing(bundle):
                 shares = yield from lay_out(problem, bundle, count, allowed, bias)
-                if problem.effort.spend(2 * problem.pass_steps + count // 4):
+                if problem.budget.spend(2 * problem.pass_steps + count // 4):
                     yield
                 if shares is None:
                     return bundle
@@ -89,6 +89,6 @@ class Draft:
         table = self.problem.table
         table.put(row, table.nodes[row].changed(bundle, devices, sign))
         self._load[row] -= sign
-        if self.problem.effort.spend(2):
+        if self.problem.budget.spend(2):
             table.sync()
             yield

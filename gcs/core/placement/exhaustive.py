@@ -11,8 +11,8 @@ from math import prod
 from typing import NamedTuple
 
 from gcs.core.placement.draft import Plan
-from gcs.core.placement.effort import Effort, Sliced
-from gcs.core.placement.node import Node, amount, total_needs
+from gcs.core.placement.node import NodeCapacity, amount, total_needs
+from gcs.core.slicing import Budget, Sliced
 from gcs_common.model.quantities import GPU, UNIT
 from gcs_common.model.requirements import Bundle
 
@@ -57,8 +57,8 @@ class _State(NamedTuple):
 class Solver:
     """Places one set of bundles. What it learns of some nodes carries over to others like them."""
 
-    def __init__(self, counts: Mapping[Bundle, int], effort: Effort) -> None:
-        self._effort = effort
+    def __init__(self, counts: Mapping[Bundle, int], budget: Budget) -> None:
+        self._budget = budget
         self._bundles = list(counts)
         self._counts = list(counts.values())
         self._gpus = [amount(bundle, GPU) for bundle in counts]
@@ -73,7 +73,7 @@ class Solver:
         self._node_loads: dict[_State, list[_Load]] = {}
         self._too_small: set[tuple[_State, ...]] = set()
 
-    def solve(self, nodes: Mapping[int, Node]) -> Sliced[Plan | None]:
+    def solve(self, nodes: Mapping[int, NodeCapacity]) -> Sliced[Plan | None]:
         """Place everything on the shortest prefix of `nodes`, by row, that can hold it."""
         states = {}
         for row, node in nodes.items():
@@ -101,13 +101,13 @@ class Solver:
         self._too_small.add(together)
         return None
 
-    def _state(self, node: Node) -> _State:
+    def _state(self, node: NodeCapacity) -> _State:
         free = {name: min(node.free.get(name, 0), total) for name, total in self._totals.items()}
         kinds = tuple(kind for kind, bundle in enumerate(self._bundles) if node.holds(bundle))
         devices = tuple(sorted(node.devices)) if GPU in free else ()
         return _State(self._side_by_side(free), devices, kinds)
 
-    def _list_loads(self, node: Node, state: _State) -> Sliced[list[_Load]]:
+    def _list_loads(self, node: NodeCapacity, state: _State) -> Sliced[list[_Load]]:
         _, reached = yield from self._fill_devices(node)
         whole = node.devices.count(UNIT)
 
@@ -126,7 +126,7 @@ class Solver:
 
         return (yield from self._loads(state.kinds, (state.free | self._guards, 0, 0), add))
 
-    def _fill_devices(self, node: Node) -> Sliced[tuple[list[_Stage], list[int]]]:
+    def _fill_devices(self, node: NodeCapacity) -> Sliced[tuple[list[_Stage], list[int]]]:
         """The selections of fractions that fit on the first 0, 1, 2... devices, whole ones last."""
 
         def add(state: tuple[int, ...], kind: int) -> tuple[int, ...] | None:
@@ -149,7 +149,7 @@ class Solver:
             reached.append(after)
         return stages, reached
 
-    def _seat(self, row: int, node: Node, selection: int) -> Sliced[Plan]:
+    def _seat(self, row: int, node: NodeCapacity, selection: int) -> Sliced[Plan]:
         """Choose the devices for a selection that the node holds."""
         digits = list(self._digits(selection))
         plan: Plan = []
@@ -222,7 +222,7 @@ class Solver:
                     shares.append((place, share))
                     selection = rest
                     break
-            if self._effort.spend(4 + len(loads) // 16):
+            if self._budget.spend(4 + len(loads) // 16):
                 yield
         return shares[::-1]
 
@@ -244,6 +244,6 @@ class Solver:
         return sum(amounts.get(name, 0) << _FIELD * at for at, name in enumerate(self._totals))
 
     def _spend(self, steps: int) -> Sliced[None]:
-        self._effort.check()
-        if self._effort.spend(steps):
+        self._budget.check()
+        if self._budget.spend(steps):
             yield

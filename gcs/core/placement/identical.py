@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gcs.core.placement.arrays import Floats, Ints, Mask, ascending, fold
-from gcs.core.placement.effort import Sliced
 from gcs.core.placement.problem import Problem
+from gcs.core.slicing import Sliced
 from gcs_common.model.requirements import Bundle, Strategy
 from gcs_protos.v1.spec_pb2 import SPREAD, STRICT_PACK, STRICT_SPREAD
 
@@ -89,7 +89,7 @@ def lay_out(
             within = None if load is None else load[children]
             parts = _divide(strategy, share, room[children], cost[children], within)
             divided += [(children.item(child), part) for child, part in parts]
-            if problem.effort.spend(5 + len(parts) // 4):
+            if problem.budget.spend(5 + len(parts) // 4):
                 problem.detach()
                 yield
         shares = divided

@@ -6,7 +6,7 @@ import numpy as np
 
 from gcs.core.placement.arrays import Floats, Ints, Mask, fold
 from gcs.core.placement.draft import Draft
-from gcs.core.placement.effort import Sliced
+from gcs.core.slicing import Sliced
 from gcs_common.model.requirements import Bundle
 
 _NOBODY = -1
@@ -81,6 +81,6 @@ class _Matching:
     def _rows(self, kind: int, within: Mask) -> Sliced[tuple[Ints, Floats]]:
         problem, bundle = self._problem, self._bundles[kind]
         rows = problem.table.fitting(bundle, self._allowed & within)
-        if problem.effort.spend(2 * problem.pass_steps + len(rows) // 40):
+        if problem.budget.spend(2 * problem.pass_steps + len(rows) // 40):
             yield
         return rows, problem.packing.costs(bundle, rows)

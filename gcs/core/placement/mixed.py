@@ -9,11 +9,11 @@ import numpy as np
 
 from gcs.core.placement.arrays import Floats, Ints, Mask, ascending, fold
 from gcs.core.placement.draft import Draft, Spot
-from gcs.core.placement.effort import OutOfSteps, Sliced
 from gcs.core.placement.exhaustive import MOST_SELECTIONS, Solver, selections
 from gcs.core.placement.matching import match
-from gcs.core.placement.node import Node, total_needs
+from gcs.core.placement.node import NodeCapacity, total_needs
 from gcs.core.placement.problem import Problem
+from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model import limits
 from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.spec_pb2 import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD
@@ -69,15 +69,15 @@ class _Mixed:
 
     @cached_property
     def _solver(self) -> Solver:
-        return Solver(self._counts, self._problem.effort)
+        return Solver(self._counts, self._problem.budget)
 
-    def _nodes(self, rows: Iterable[int]) -> dict[int, Node]:
+    def _nodes(self, rows: Iterable[int]) -> dict[int, NodeCapacity]:
         return {row: self._problem.table.nodes[row] for row in rows}
 
     def _ruled_out(self, allowed: Mask) -> Sliced[bool]:
         """Whether a few nodes cannot hold everything; cheap when asked of many sets alike."""
-        self._problem.effort.check()
-        if self._problem.effort.spend(8):
+        self._problem.budget.check()
+        if self._problem.budget.spend(8):
             yield
         rows = allowed.nonzero()[0]
         if len(rows) > _FEW_NODES or selections(self._counts) > MOST_SELECTIONS:
@@ -95,7 +95,7 @@ class _Mixed:
             if room[bundle] < count:
                 return False
             useful[rows] = True
-            if problem.effort.spend(problem.pass_steps):
+            if problem.budget.spend(problem.pass_steps):
                 yield
         self._allowed = useful
         self._order = sorted(room, key=room.__getitem__)
@@ -110,14 +110,14 @@ class _Mixed:
             able &= fold(np.add, table.free(name) * allowed, of_row, size) >= total
             if not able.any():
                 return iter(())
-            if problem.effort.spend(problem.pass_steps):
+            if problem.budget.spend(problem.pass_steps):
                 yield
         for bundle, count in self._counts.items() if depth else ():
             rows = table.fitting(bundle, allowed & able[of_row])
             able &= fold(np.add, table.copies(bundle, rows, count), of_row[rows], size) >= count
             if not able.any():
                 return iter(())
-            if problem.effort.spend(problem.pass_steps):
+            if problem.budget.spend(problem.pass_steps):
                 yield
         domains = able.nonzero()[0]
         if depth == len(problem.strategies):
@@ -135,7 +135,7 @@ class _Mixed:
             return True
         if choices := self._strict_choices(allowed):
             for choice in choices:
-                self._problem.effort.check()
+                self._problem.budget.check()
                 if branches == _DEEPEST_BRANCH:
                     raise OutOfSteps
                 if (yield from self._solve(choice, branches + 1)):
@@ -193,7 +193,7 @@ class _Mixed:
         yield from draft.follow(plan)
 
     def _strict_choices(self, allowed: Mask) -> Iterator[Mask] | None:
-        """The ways to settle one more STRICT_PACK beneath a SPREAD; None if all are settled."""
+        """The ways to run_to_end one more STRICT_PACK beneath a SPREAD; None if all are settled."""
         problem = self._problem
         for depth, strategy in enumerate(problem.strategies):
             if strategy == STRICT_PACK and depth > self._strict_depth:
@@ -212,7 +212,7 @@ class _Mixed:
         hosts = {}
         for bundle in self._order:
             hosts[bundle] = len(table.fitting(bundle, allowed))
-            if problem.effort.spend(problem.pass_steps):
+            if problem.budget.spend(problem.pass_steps):
                 yield
         # A bundle with as many nodes as there are bundles finds one free, so it can wait.
         order = sorted(hosts, key=hosts.__getitem__)
@@ -233,7 +233,7 @@ class _Mixed:
             len(problem.strategies)
         )
         rows = rows[(-merit[rows]).argsort(kind="stable")]
-        solver = Solver(scarce, problem.effort)
+        solver = Solver(scarce, problem.budget)
         plan = (yield from solver.solve(self._nodes(rows.tolist()))) if scarce else []
         if plan is not None:
             yield from self._draft.follow(plan)
@@ -245,7 +245,7 @@ class _Mixed:
         strategies = problem.strategies
         problem.strategies = [PACK if strategy == SPREAD else strategy for strategy in strategies]
         for _ in range(_REORDERINGS):
-            problem.effort.check()
+            problem.budget.check()
             if (misfit := (yield from self._draft.fill(order, allowed))) is None:
                 break
             yield from self._draft.clear()

@@ -14,7 +14,7 @@ class Slot(NamedTuple):
     devices: tuple[int, ...] = ()
 
 
-class Node:
+class NodeCapacity:
     """What is free on a node. It is never changed, so a search can keep it while it pauses."""
 
     __slots__ = ("devices", "free", "id", "labels")
@@ -31,7 +31,7 @@ class Node:
         self.free = free
         self.devices = devices
 
-    def changed(self, bundle: Bundle, devices: tuple[int, ...], sign: int) -> "Node":
+    def changed(self, bundle: Bundle, devices: tuple[int, ...], sign: int) -> "NodeCapacity":
         """The node after a bundle has come (`TAKE`) or gone (`RELEASE`)."""
         free, left = self.free.copy(), self.devices
         for name, units in bundle.resources:
@@ -41,7 +41,7 @@ class Node:
                 for device in devices:
                     shares[device] += sign * min(units, UNIT)
                 left = tuple(shares)
-        return Node(self.id, self.labels, free, left)
+        return NodeCapacity(self.id, self.labels, free, left)
 
     def is_sound(self) -> bool:
         """Whether nothing is overdrawn, and the devices account for every GPU that was taken."""
@@ -70,7 +70,7 @@ class Node:
 
 TAKE = -1
 RELEASE = 1
-VACANT = Node("", {}, {}, ())
+VACANT = NodeCapacity("", {}, {}, ())
 """Stands in the rows that no node has."""
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from gcs.core.placement.arrays import Ints, Mask, fold
 from gcs.core.placement.catalog import Domains
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.effort import SLICE, Effort, Sliced
 from gcs.core.placement.node import RELEASE, TAKE, Slot, total_needs
+from gcs.core.slicing import SLICE, Budget, Sliced
 from gcs_common.model.requirements import Bundle, Option, Strategy
 from gcs_protos.v1.spec_pb2 import PACK, STRICT_PACK, STRICT_SPREAD
 
@@ -48,7 +48,7 @@ class Problem:
         budget: int,
     ) -> None:
         self.packing = cluster.packing
-        self.effort = Effort(budget)
+        self.budget = Budget(budget)
         self.table = cluster.blank if empty else cluster.table
         self.strategies = effective_strategies(option)
         self.wanted: dict[Bundle, list[int]] = {}
@@ -150,7 +150,7 @@ def pose(
         ]:
             if row is not None:
                 table.put(row, table.nodes[row].changed(bundle, slot.devices, sign))
-            if problem.effort.spend(1):
+            if problem.budget.spend(1):
                 table.sync()
                 yield
         table.sync()

@@ -6,12 +6,12 @@ from typing import TypeAlias, cast
 
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.draft import Spot
-from gcs.core.placement.effort import OutOfSteps, Sliced
 from gcs.core.placement.identical import lay_out
 from gcs.core.placement.mixed import place_mixed
 from gcs.core.placement.node import Slot, amount
 from gcs.core.placement.pools import pools_for, rows_of
 from gcs.core.placement.problem import Problem, pose
+from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import GPU
 from gcs_common.model.requirements import Bundle, Option
@@ -98,7 +98,7 @@ def _identical(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
                 chosen[like] = problem.packing.devices(node.devices, gpu, share)
             for devices in chosen[like]:
                 slots[next(upcoming)] = Slot(node.id, devices)
-            if problem.effort.spend(1 + share // 8):
+            if problem.budget.spend(1 + share // 8):
                 problem.detach()
                 yield
     return True
@@ -119,6 +119,6 @@ def _mixed(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
     for bundle, indexes in problem.wanted.items():
         for index, (row, devices) in zip(indexes, sorted(spots[bundle], key=position), strict=True):
             slots[index] = Slot(problem.table.nodes[row].id, devices)
-        if problem.effort.spend(len(indexes)):
+        if problem.budget.spend(len(indexes)):
             yield
     return True

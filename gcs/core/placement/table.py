@@ -7,7 +7,7 @@ import numpy as np
 
 from gcs.core.placement.arrays import Ints, Mask, remember, widened
 from gcs.core.placement.catalog import Catalog
-from gcs.core.placement.node import VACANT, Node
+from gcs.core.placement.node import VACANT, NodeCapacity
 from gcs_common.model.labels import Term
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
 from gcs_common.model.requirements import Bundle
@@ -18,7 +18,7 @@ _CACHED_RESOURCES = 64
 class Table:
     """`nodes` is the truth; the arrays follow it at each `sync`.
 
-    gpu_room: see `Node.gpu_room`.
+    gpu_room: see `NodeCapacity.gpu_room`.
     parts: for each row, a column of what is free on its partly used devices, padded with zeros.
     idle_gpus: the node's number of devices if none of them is in use, else 0.
     slack: all that is free, as one number in which a GPU outweighs a thousand CPUs.
@@ -27,7 +27,7 @@ class Table:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.nodes: list[Node] = []
+        self.nodes: list[NodeCapacity] = []
         self.usable: Mask = np.zeros(0, np.bool_)
         self.parts = np.zeros((0, 0), np.int16)
         self.clock = 0
@@ -43,7 +43,7 @@ class Table:
         self.slack: Ints = grid[5]
         self.stamp: Ints = grid[6]
 
-    def seat(self, row: int, node: Node) -> None:
+    def seat(self, row: int, node: NodeCapacity) -> None:
         """Give a row to a node that has joined, or to `VACANT`."""
         if row >= len(self.nodes):
             size = self.catalog.size
@@ -57,7 +57,7 @@ class Table:
         self.usable[row] = node is not VACANT
         self.put(row, node)
 
-    def put(self, row: int, node: Node) -> None:
+    def put(self, row: int, node: NodeCapacity) -> None:
         """Record a change in what is free on a node."""
         self.nodes[row] = node
         self.stale[row] = None

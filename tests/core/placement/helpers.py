@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from itertools import combinations
 
-from gcs.core.placement import Cluster, Found, Slot, search, settle
+from gcs.core.placement import Cluster, Found, Slot, search
+from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import NODE_ID, parse_selector
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import STRATEGIES, Bundle, Level, Option
@@ -39,7 +40,7 @@ def cluster_of(**nodes):
 
 
 def find(cluster, wanted, **variant):
-    return settle(search(cluster, wanted, **variant))
+    return run_to_end(search(cluster, wanted, **variant))
 
 
 def place(cluster, wanted):

@@ -138,7 +138,7 @@ def test_sixteen_fractions_cut_from_the_devices_are_put_together_again(pieces):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_search_is_safe_while_the_cluster_changes_under_it(seed, monkeypatch):
-    monkeypatch.setattr("gcs.core.placement.effort.SLICE", 3)
+    monkeypatch.setattr("gcs.core.slicing.SLICE", 3)
     random = Random(seed)
     taken = refused = 0
     for _ in range(150):

@@ -16,7 +16,7 @@ class OutOfSteps(Exception):
     """A search has used up its budget."""
 
 
-class Effort:
+class Budget:
     """The steps that one search has taken."""
 
     __slots__ = ("_budget", "_pause_at", "_spent")
@@ -40,7 +40,7 @@ class Effort:
             raise OutOfSteps
 
 
-def settle(work: Sliced[_Result]) -> _Result:
+def run_to_end(work: Sliced[_Result]) -> _Result:
     """Run a search to its end without pausing."""
     try:
         while True:

@@ -29,7 +29,10 @@ _info_format: LogFormat | None = LogFormat.CONSOLE
 
 
 def info_lines(event: str, lines: Iterable[Mapping[str, str]]) -> None:
-    """Log many events in one write, as structlog would, for a path that cannot afford structlog."""
+    """Log many events in one write, formatted as structlog would.
+
+    The daemon logs every write. That takes 1 to 5 microseconds a line here, and 30 in structlog.
+    """
     if _info_format is None:
         return
     seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)

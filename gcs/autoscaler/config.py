@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from gcs.autoscaler import providers
 from gcs.config import reader
-from gcs.config.model import Amounts, Misplaced, Model, Seconds, Text, Verbatim
+from gcs.config.model import Amounts, FieldError, Model, Seconds, Text, Verbatim, blaming
 from gcs_common.model import labels, limits
-from gcs_common.model.errors import InvalidArgument, cause_of, quote
+from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.nodes import parse_node
 from gcs_common.transport.trust import Address
 from gcs_protos.v1.node_pb2 import NodeSpec
@@ -30,10 +30,8 @@ def _check_name(name: str) -> str:
 
 
 def _check_addresses(text: str) -> str:
-    try:
+    with blaming():
         return ",".join(str(Address.parse(part, "")) for part in text.split(","))
-    except InvalidArgument as error:
-        raise ValueError(cause_of(error)) from None
 
 
 def _or_empty(given: object) -> object:
@@ -61,26 +59,24 @@ class NodeType(Model, Generic[TypeOptions]):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, amount in self.resources.items():
-            _check_offer(NodeSpec(resources={name: amount}), "resources", name)
+            _check_node(NodeSpec(resources={name: amount}), "resources", name)
             if "=" in name:
-                raise Misplaced("a resource's name may not hold '='", "resources", name)
+                raise FieldError("a resource's name may not hold '='", "resources", name)
         for key, value in self.labels.items():
-            _check_offer(NodeSpec(labels={key: value}), "labels", key)
-        _check_offer(NodeSpec(resources=self.resources), "resources")
-        _check_offer(NodeSpec(labels=self.labels), "labels")
+            _check_node(NodeSpec(labels={key: value}), "labels", key)
+        _check_node(NodeSpec(resources=self.resources), "resources")
+        _check_node(NodeSpec(labels=self.labels), "labels")
         if not any(self.resources.values()):
-            raise Misplaced("offers nothing", "resources")
+            raise FieldError("offers nothing", "resources")
         if self.min > self.max:
-            raise Misplaced(f"is {self.min}, which is above max ({self.max})", "min")
+            raise FieldError(f"is {self.min}, which is above max ({self.max})", "min")
         return self
 
 
-def _check_offer(spec: NodeSpec, *keys: str) -> None:
+def _check_node(spec: NodeSpec, *keys: str) -> None:
     spec.node_id = "new"
-    try:
+    with blaming(*keys):
         parse_node(spec)
-    except InvalidArgument as error:
-        raise Misplaced(cause_of(error), *keys) from None
 
 
 class Config(Model, Generic[Options, TypeOptions]):
@@ -102,39 +98,31 @@ class Config(Model, Generic[Options, TypeOptions]):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not 0 < len(self.node_types) <= limits.NODE_TYPES:
-            raise Misplaced(f"must hold from 1 to {limits.NODE_TYPES:,} types", "node_types")
+            raise FieldError(f"must hold from 1 to {limits.NODE_TYPES:,} types", "node_types")
         priced = any(kind.price is not None for kind in self.node_types.values())
         for name, kind in self.node_types.items():
-            try:
+            with blaming("node_types", name):
                 limits.check_count(len(name.encode()), _TYPE_NAME_BYTES, "bytes", "name")
                 labels.check_value(name, "name")
-            except InvalidArgument as error:
-                raise Misplaced(cause_of(error), "node_types", name) from None
             if priced and kind.price is None:
-                raise Misplaced("has no price, while other types have one", "node_types", name)
+                raise FieldError("has no price, while other types have one", "node_types", name)
         return self
 
 
 AnyConfig = Config[Any, Any]
 
 
-class _Choice(Model):
+class _ProviderSection(Model):
     """Only as much of the file as says which provider's models read the rest."""
 
+    model_config = ConfigDict(extra="ignore")
     provider: Verbatim = Field(default_factory=dict)
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _ignore_the_rest(cls, given: Any, read: Any) -> Any:
-        if isinstance(given, dict):
-            given = {key: value for key, value in given.items() if key == "provider"}
-        return read(given)
 
 
 def load(path: Path) -> AnyConfig:
     """Read a config, or raise `InvalidArgument` with the file, line and cause."""
     document = reader.document(path)
-    name = document.validate(_Choice).provider.get("type")
+    name = document.validate(_ProviderSection).provider.get("type")
     try:
         provider = providers.find(providers.DEFAULT if name is None else str(name))
     except InvalidArgument as error:

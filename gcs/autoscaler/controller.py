@@ -10,7 +10,7 @@ import structlog
 
 from gcs.autoscaler import providers, report
 from gcs.autoscaler.config import AnyConfig
-from gcs.autoscaler.fleet import Census, Fleet, out_of_stock
+from gcs.autoscaler.fleet import Census, InstanceFleet, out_of_stock
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import Plan, plan
 from gcs.autoscaler.providers import Instance, Launch, OutOfStock, Provider
@@ -37,7 +37,7 @@ class Autoscaler:
         self.provider = provider or providers.find(config.provider.type)(
             config.provider, f"gcs-{config.name}-{self._view.cluster_id[:12]}"
         )
-        self._fleet = Fleet(config)
+        self._fleet = InstanceFleet(config)
         self._planned: tuple[object, Plan] = (None, Plan())
         self._ttl = _REPORT_TTL
 
@@ -46,7 +46,10 @@ class Autoscaler:
         now = time.monotonic()
         census = self._fleet.count(self.provider.instances(), self._view.nodes, now)
         plan = self._plan(self._fleet.offers(now))
-        surplus = [*map(census.leaving.__getitem__, census.doomed), *self._surplus(census, plan)]
+        surplus = [
+            *map(census.leaving.__getitem__, census.to_terminate),
+            *self._surplus(census, plan),
+        ]
         return report.to_lines(self._view, plan, Counter(i.node_type for i in surplus))
 
     def take_over(self) -> None:
@@ -96,7 +99,7 @@ class Autoscaler:
         plan = self._plan(offers)
         self._report(report.to_report(config, census, offers, plan))
 
-        for instance_id, cause in census.doomed.items():
+        for instance_id, cause in census.to_terminate.items():
             self._terminate(census.leaving[instance_id], cause)
         surplus = self._surplus(census, plan)
         self._release(census, surplus)

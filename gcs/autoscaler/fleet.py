@@ -1,7 +1,7 @@
 """The provider's instances beside the daemon's nodes, and which types cannot be had for now.
 
-All of it is worked out from the two listings. What is remembered between rounds only times and
-softens decisions, so a new run loses nothing that it needs.
+All of it is worked out from the two listings. Only timeouts and back-offs are remembered between
+rounds, so a new run loses nothing that it needs.
 """
 
 import math
@@ -31,8 +31,8 @@ class Census:
     running: dict[str, tuple[Instance, Node]] = field(default_factory=dict)
     booting: dict[str, Instance] = field(default_factory=dict)
     leaving: dict[str, Instance] = field(default_factory=dict)
-    doomed: dict[str, str] = field(default_factory=dict)
-    """Why each of the leaving that has yet to be terminated must be."""
+    to_terminate: dict[str, str] = field(default_factory=dict)
+    """The leaving instances that have yet to be terminated, each with the cause."""
 
     def counts(self) -> Counter[str]:
         """The running and booting instances of each type."""
@@ -47,7 +47,7 @@ class _Shortage(NamedTuple):
     """How many there were to be had. The next census sets it."""
 
 
-class Fleet:
+class InstanceFleet:
     """Times are in seconds, on any clock that does not jump."""
 
     def __init__(self, config: AnyConfig) -> None:
@@ -56,6 +56,7 @@ class Fleet:
         self._since: dict[tuple[str, bool], float] = {}
         """When an instance was first seen booting, or leaving (True)."""
         self._unused: set[str] = set()
+        """Instances that have never held a bundle."""
         self._shortages: dict[str, _Shortage] = {}
         self._last_failure: dict[str, float] = {}
         self.ordered: Counter[str] = Counter()
@@ -64,18 +65,21 @@ class Fleet:
         """Instances that had never held a bundle when a type ran out. Their gang may be lost."""
 
     def count(self, instances: Iterable[Instance], nodes: Iterable[Node], now: float) -> Census:
-        """Sort the instances, and draw conclusions from those that have failed."""
+        """Classify the instances, and count those that have failed against their types."""
         # A live node wins over the dead ones of the same machine.
         ours = sorted((node for node in nodes if node.instance_id), key=lambda node: node.alive)
         node_of = {node.instance_id: node for node in ours}
         census, listed = Census(), {instance.id: instance for instance in instances}
         for instance in listed.values():
-            self._sort(census, instance, node_of.get(instance.id), now)
+            self._classify(census, instance, node_of.get(instance.id), now)
         for instance in self._vanished(listed):
             if instance.id not in node_of:
                 cause = _with_detail("a machine ended before it registered", instance)
                 self.failed(instance.node_type, cause, now)
-        keys = [*((id_, False) for id_ in census.booting), *((id_, True) for id_ in census.leaving)]
+        keys = [
+            *((id_, False) for id_ in census.booting),
+            *((id_, True) for id_ in census.leaving),
+        ]
         self._since = {key: self._since.get(key, now) for key in keys}
         idle = {id_ for id_, (_, node) in census.running.items() if node.HasField("idle_since")}
         self._unused = (self._unused & idle) | census.booting.keys()
@@ -143,26 +147,30 @@ class Fleet:
             if (now - self._since[instance.id, True] < _LEAVING_SECONDS) == lately
         ]
 
-    def _sort(self, census: Census, instance: Instance, node: Node | None, now: float) -> None:
-        doom = None if instance.state is State.STOPPING else self._doom(instance, node, now)
-        if doom:
-            census.doomed[instance.id] = doom
-        if doom or instance.state is State.STOPPING:
+    def _classify(self, census: Census, instance: Instance, node: Node | None, now: float) -> None:
+        cause = (
+            None
+            if instance.state is State.STOPPING
+            else self._termination_cause(instance, node, now)
+        )
+        if cause:
+            census.to_terminate[instance.id] = cause
+        if cause or instance.state is State.STOPPING:
             census.leaving[instance.id] = instance
         elif node is None:
             census.booting[instance.id] = instance
         else:
             census.running[instance.id] = instance, node
 
-    def _doom(self, instance: Instance, node: Node | None, now: float) -> str | None:
+    def _termination_cause(self, instance: Instance, node: Node | None, now: float) -> str | None:
         """Why an instance must be terminated, if it must."""
         if node is not None:
             if not node.alive:
                 return f"its node died: {node.death_cause}"
             return "its node is drained" if is_retired(node) else None
         # A failure counts once, however often terminating has to be tried.
-        if instance.id in self._census.doomed:
-            return self._census.doomed[instance.id]
+        if instance.id in self._census.to_terminate:
+            return self._census.to_terminate[instance.id]
         name, timeout = instance.node_type, self._config.boot_timeout
         if instance.state is State.OUT_OF_STOCK:
             cause = out_of_stock(name, instance.detail)
@@ -181,7 +189,7 @@ class Fleet:
         for name, shortage in list(self._shortages.items()):
             if shortage.ceiling is None:
                 self._shortages[name] = shortage._replace(ceiling=self._census.counts()[name])
-                self.stranded |= self._unused | self._census.doomed.keys()
+                self.stranded |= self._unused | self._census.to_terminate.keys()
             elif now >= shortage.until:
                 del self._shortages[name]
 

@@ -23,7 +23,7 @@ _PHRASES = {
 def to_report(
     config: AnyConfig, census: Census, offers: Mapping[str, Offer], plan: Plan
 ) -> AutoscalerReport:
-    """What is being launched and cannot be had, for the gangs that rank highest."""
+    """What is being launched and cannot be had, for the first gangs in the queue."""
     report = AutoscalerReport(name=config.name, options=to_options(plan, offers.values()))
     total = census.counts()
     booting = Counter(instance.node_type for instance in census.booting.values())

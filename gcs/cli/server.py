@@ -14,7 +14,7 @@ from gcs.dashboard import launcher
 from gcs.dashboard.passes import FOLDER, Passes
 from gcs.logs import LogFormat, LogLevel
 from gcs.server import daemon
-from gcs.server.auth.credentials import Published
+from gcs.server.auth.credentials import PublishedCredentials
 from gcs.server.settings import Settings
 from gcs_common.transport import local
 from gcs_common.transport.trust import Address
@@ -28,7 +28,7 @@ def stop_on_signal() -> asyncio.Event:
     return stop
 
 
-def announce(credentials: Published) -> None:
+def announce(credentials: PublishedCredentials) -> None:
     """Tell whoever started the daemon that it serves, and where."""
     print(f"daemon is ready at {credentials.address}", flush=True)
     if (join := credentials.join_file) is None:
@@ -51,7 +51,7 @@ def _data_dir(settings: Settings) -> Path:
 
 
 @asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Published]:
+async def serve(settings: Settings) -> AsyncIterator[PublishedCredentials]:
     """Run a daemon for the length of a block, with its dashboard and any port for Ray's tools."""
     address = Address.parse(settings.dashboard_listen) if settings.dashboard else None
     async with (

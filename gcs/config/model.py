@@ -5,14 +5,15 @@ field keeps `no`, `1.10` and `007`, while an `int` field reads `007` as 7.
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 
 from gcs.config.amounts import parse_amount, parse_seconds
 from gcs_common.model import limits
-from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model.errors import InvalidArgument, cause_of, quote
 
 
 class Unquoted(str):
@@ -21,12 +22,21 @@ class Unquoted(str):
     value: object
 
 
-class Misplaced(ValueError):
+class FieldError(ValueError):
     """Raised by a validator to blame a key below its own value, whose line is then reported."""
 
     def __init__(self, cause: str, *below: str | int) -> None:
         super().__init__(cause)
         self.below = below
+
+
+@contextmanager
+def blaming(*below: str | int) -> Iterator[None]:
+    """Report what a check of `gcs_common.model` refuses at a key below the validated value."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise FieldError(cause_of(error), *below) from None
 
 
 class Model(BaseModel):
@@ -43,7 +53,9 @@ class Model(BaseModel):
         values = {}
         for key, value in given.items():
             if key not in fields:
-                raise Misplaced(f"is not a known key; {cls.advice(key, list(fields))}", key)
+                if cls.model_config["extra"] == "ignore":
+                    continue
+                raise FieldError(f"is not a known key; {cls.advice(key, list(fields))}", key)
             if not isinstance(value, Unquoted) or value.value is not None:
                 values[key] = value
             elif type(None) in get_args(fields[key].annotation):
@@ -65,7 +77,7 @@ def _amounts(given: object) -> object:
         try:
             amounts[name] = parse_amount(name, amount) if isinstance(amount, str) else amount
         except InvalidArgument as error:
-            raise Misplaced(str(error), name) from None
+            raise FieldError(str(error), name) from None
     return amounts
 
 

@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from gcs.config.model import Misplaced, Model, Unquoted
+from gcs.config.model import FieldError, Model, Unquoted
 from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.text import is_plain
@@ -42,16 +42,11 @@ _EXPECTED = {
 _Entries = dict[str, tuple[Node, Node]]
 M = TypeVar("M", bound=Model)
 Keys = Sequence[str | int]
-"""The way from the top of a document to one of its values."""
-
-
-def read(path: Path, model: type[M]) -> M:
-    """Read a file that holds one mapping. An empty file is an empty mapping."""
-    return document(path).validate(model)
+"""The path from the top of a document to one of its values."""
 
 
 def document(path: Path) -> "Document":
-    """A file's only document, for a caller that has errors of its own to place in it."""
+    """A file's only document. An empty file is an empty mapping."""
     first, *others = documents(path) or [Document(str(path), MappingNode(f"{_TAG}map", []))]
     if others:
         raise others[0].error((), "a second document begins here, but the file may hold only one")
@@ -196,7 +191,7 @@ def _syntax_error(error: MarkedYAMLError) -> str:
 def _explain(error: ErrorDetails) -> tuple[Keys, str]:
     keys, given = error["loc"], error["input"]
     if isinstance(raised := error.get("ctx", {}).get("error"), ValueError):
-        return (*keys, *(raised.below if isinstance(raised, Misplaced) else ())), str(raised)
+        return (*keys, *(raised.below if isinstance(raised, FieldError) else ())), str(raised)
     if error["type"] == "missing":
         return keys, "is missing"
     kinds: dict[type, str] = {dict: "a mapping", list: "a list"}

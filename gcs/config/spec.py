@@ -5,32 +5,35 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 
-from gcs.config.model import Amounts, Misplaced, Model, Seconds, Text
+from gcs.config.model import Amounts, FieldError, Model, Seconds, Text, blaming
 from gcs.config.reader import Document, documents
 from gcs_common.model import labels, limits
-from gcs_common.model.errors import InvalidArgument, cause_of
+from gcs_common.model.errors import InvalidArgument
 from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name, parse_resources
 from gcs_common.model.requirements import DEFAULT_GRACE_PERIOD, DEFAULT_REPAIR_TIMEOUT, STRATEGIES
 
 
 def _check_selector(selector: dict[str, str]) -> dict[str, str]:
     for key, expression in selector.items():
-        try:
+        with blaming(key):
             labels.parse_selector({key: expression}, "")
-        except InvalidArgument as error:
-            raise Misplaced(cause_of(error), key) from None
     return selector
 
 
 def _check_amounts(resources: dict[str, float]) -> dict[str, float]:
-    try:
-        if parse_resources(resources, ""):
-            return resources
-    except InvalidArgument as error:
-        raise ValueError(cause_of(error)) from None
-    raise ValueError("asks for nothing")
+    with blaming():
+        if not parse_resources(resources, ""):
+            raise ValueError("asks for nothing")
+    return resources
 
 
 def _as_list(given: object) -> object:
@@ -48,8 +51,12 @@ Selectors = Annotated[
 ]
 
 
-class Bundle(Model):
+class BundleEntry(Model):
     """Resources that must sit together on one node."""
+
+    # The published JSON Schema calls it a bundle.
+    __qualname__ = "Bundle"
+    model_config = ConfigDict(title="Bundle")
 
     resources: Annotated[Amounts, AfterValidator(_check_amounts)] = Field(
         description="Amounts by name, such as `CPU: 500m`, `GPU: 8` and `memory: 16Gi`."
@@ -66,7 +73,7 @@ class Bundle(Model):
         return super().advice(key, known)
 
 
-class _Shape(Model):
+class _OptionFields(Model):
     strategy: Strategy | None = Field(
         None, description="The layout over nodes. Default: PACK, or for a fallback the primary's."
     )
@@ -78,7 +85,7 @@ class _Shape(Model):
         None, description="A strategy for each label, such as a zone and a rack, outermost first."
     )
 
-    def _arguments(self, bundles: list[Bundle]) -> dict[str, Any]:
+    def _arguments(self, bundles: list[BundleEntry]) -> dict[str, Any]:
         shared = self.bundle_label_selector or [{}]
         resources, selectors = [], []
         for index, bundle in enumerate(bundles):
@@ -87,19 +94,19 @@ class _Shape(Model):
         given = {key: getattr(self, key) for key in self.model_fields_set}
         return given | {"bundles": resources, "bundle_label_selector": selectors}
 
-    def _check(self, bundles: list[Bundle], *keys: str | int) -> None:
+    def _check(self, bundles: list[BundleEntry], *keys: str | int) -> None:
         if (total := sum(bundle.count for bundle in bundles)) > limits.BUNDLES_PER_OPTION:
             cause = f"has {total:,} bundles, the limit is {limits.BUNDLES_PER_OPTION:,}"
-            raise Misplaced(cause, *keys, "bundles")
+            raise FieldError(cause, *keys, "bundles")
         if (count := len(self.bundle_label_selector or [{}])) not in (1, len(bundles)):
             cause = f"has {count} entries, and `bundles` has {len(bundles)}"
-            raise Misplaced(cause, *keys, "bundle_label_selector")
+            raise FieldError(cause, *keys, "bundle_label_selector")
 
 
-class Fallback(_Shape):
+class Fallback(_OptionFields):
     """A further shape that the group can live with."""
 
-    bundles: list[Bundle] | None = Field(
+    bundles: list[BundleEntry] | None = Field(
         None, description="Default: the primary's, without their selectors."
     )
     name: Text = Field("", description="For your program and for people to read.")
@@ -109,12 +116,12 @@ class Fallback(_Shape):
     )
 
 
-class GroupSpec(_Shape):
+class GroupSpec(_OptionFields):
     """A placement group: the shape that it prefers, and the shapes that it can also live with."""
 
     json_schema: str = Field("", alias="$schema", description="For your editor.")
     name: Text = Field("", description="Unique among the live groups of a namespace.")
-    bundles: list[Bundle] = Field(description="The primary option.")
+    bundles: list[BundleEntry] = Field(description="The primary option.")
     option_name: Text = Field("", description="The primary option's name.")
     option_metadata: dict[str, Text] | None = Field(
         None, description="The primary option's metadata, for your program to read."

@@ -12,9 +12,9 @@ from grpc_reflection.v1alpha import reflection
 
 from gcs import rpc
 from gcs.server.auth.certificates import Certificates
-from gcs.server.auth.credentials import CredentialFiles, Published
+from gcs.server.auth.credentials import CredentialFiles, PublishedCredentials
 from gcs.server.data_dir import DataDir
-from gcs.server.election import Succession
+from gcs.server.election import LeaderElection
 from gcs.server.liveness.leases import keepalive_options
 from gcs.server.settings import Settings
 from gcs.server.term import SERVICES
@@ -33,7 +33,7 @@ _SERVICE_NAMES = [
 
 
 @asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Published]:
+async def serve(settings: Settings) -> AsyncIterator[PublishedCredentials]:
     """Run a daemon for the length of a block, which gets its address and admin token."""
     # The state is many small objects that live long, so collections are kept small or rare.
     gc.set_threshold(10_000, 5, 400)
@@ -42,8 +42,8 @@ async def serve(settings: Settings) -> AsyncIterator[Published]:
         data = stack.enter_context(closing(DataDir(settings.data_dir or local.default_data_dir())))
         location = settings.store or data.database
         store = stack.enter_context(closing(open_store(location, settings.leader_timeout)))
-        succession = Succession(settings, store)
-        identity, router = succession.identity, succession.router
+        election = LeaderElection(settings, store)
+        identity, router = election.identity, election.router
         server = rpc.make_server(router, keepalive_options(settings))
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -54,15 +54,16 @@ async def serve(settings: Settings) -> AsyncIterator[Published]:
             from gcs.server.telemetry.metrics_port import serve_metrics  # Slow to import.
 
             port = Address.parse(settings.metrics_listen, "metrics_listen")
-            await stack.enter_async_context(serve_metrics(port, succession, certificates))
+            metrics = await stack.enter_async_context(serve_metrics(port, router, certificates))
+            election.on_term = metrics.follow
 
-        await succession.start()
+        await election.start()
         files = CredentialFiles(data, identity, address)
         credentials = files.publish()
-        keeper = asyncio.create_task(_keep_serving(succession, checks))
+        serving = asyncio.create_task(_keep_serving(election, checks))
         await server.start()
         stack.push_async_callback(server.stop, _STOP_GRACE)
-        stack.push_async_callback(_cancel, keeper)
+        stack.push_async_callback(_cancel, serving)
         stack.push_async_callback(_cancel, asyncio.create_task(files.maintain()))
         if settings.local:
             try:
@@ -74,7 +75,7 @@ async def serve(settings: Settings) -> AsyncIterator[Published]:
         log.info("shutting down")
 
 
-async def _keep_serving(succession: Succession, checks: Any) -> None:
+async def _keep_serving(election: LeaderElection, checks: Any) -> None:
     """Only a leader that can write is healthy, so a load balancer finds it."""
 
     async def set_health(serving: bool) -> None:
@@ -83,9 +84,9 @@ async def _keep_serving(succession: Succession, checks: Any) -> None:
 
     try:
         await set_health(False)
-        await succession.run(set_health)
+        await election.run(set_health)
     finally:
-        succession.stop()
+        election.stop()
         await checks.enter_graceful_shutdown()
 
 

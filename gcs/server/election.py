@@ -25,19 +25,20 @@ _CLAIM_INTERVAL = 0.1
 _CHECK_INTERVAL = 0.25
 
 
-class Succession:
+class LeaderElection:
     """A failed commit and a lost election are alike: the term ends, and the next one reloads."""
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
         self._term: Term | None = None
-        self._outage = ""
+        self._suspended_for = ""
+        """Why it is not serving. A cause that repeats is logged once."""
         self.on_term: Callable[[Loop], None] = lambda loop: None
-        """Is given the loop of each term, before its first turn."""
-        with _loading():
+        """Is given the loop of each new term, before it has run."""
+        with _loading_state():
             self.identity = Identity(store)
-        self._cluster = store.read(Table.CLUSTER)
+        self._cluster_record = store.read(Table.CLUSTER)
         self.router = Router(
             SERVICES, self._authenticate, self._authorize, backlog_limit=settings.backlog_limit
         )
@@ -66,7 +67,7 @@ class Succession:
                 if isinstance(error, Standby):
                     await asyncio.sleep(_CLAIM_INTERVAL)
                 else:
-                    # The pause also lets a daemon that is better off take the lead.
+                    # The pause also lets a healthier daemon take the lead.
                     self._store.resign()
                     await asyncio.sleep(_RELOAD_INTERVAL)
 
@@ -77,26 +78,26 @@ class Succession:
 
     async def _begin(self) -> Term:
         await asyncio.to_thread(self._store.claim)
-        if self._store.read(Table.CLUSTER) != self._cluster:
+        if self._store.read(Table.CLUSTER) != self._cluster_record:
             raise FailedPrecondition("the store was emptied or restored; restart this daemon")
-        with _loading():
+        with _loading_state():
             self._term = Term(self._settings, self._store, self.identity, self.router)
         self.on_term(self._term.loop)
-        self._outage = ""
+        self._suspended_for = ""
         return self._term
 
     def _suspend(self, error: Exception) -> None:
         self._term = None
         if isinstance(error, Standby):
             cause = str(error)
-            if cause != self._outage:
+            if cause != self._suspended_for:
                 log.info("standing by, since another daemon leads")
         else:
             cause = f"{CANNOT_SERVE}: {error}"
-            if cause != self._outage:
+            if cause != self._suspended_for:
                 expected = isinstance(error, GcsError)
                 log.error("cannot serve; reloading", cause=str(error), exc_info=not expected)
-        self._outage = cause
+        self._suspended_for = cause
         self.router.suspend(cause)
 
     def _check(self) -> None:
@@ -113,7 +114,7 @@ class Succession:
             self._check()
             return access.authenticate(self.identity, secret)
         except StoreError:
-            # The cause names the store, which is not for a stranger to read.
+            # The cause names the store, which an unauthenticated caller must not learn.
             raise StoreError("the server is not serving now") from None
 
     def _authorize(self, principal: Principal, path: str) -> None:
@@ -122,7 +123,8 @@ class Succession:
 
 
 @contextmanager
-def _loading() -> Iterator[None]:
+def _loading_state() -> Iterator[None]:
+    """Report records that make no sense as a damaged database."""
     # A load makes no garbage, and collections would only scan its objects again and again.
     gc.disable()
     try:

@@ -1,25 +1,27 @@
-"""Elects the leader: whoever holds an advisory lock, which PostgreSQL takes from the silent."""
+"""Elects the leader: the holder of an advisory lock, which PostgreSQL frees if it falls silent."""
 
 import math
 import threading
 import time
 
 from gcs.store.base import Standby, StoreError
-from gcs.store.session import Database, Session
+from gcs.store.session import DatabaseUrl, PostgresSession
 
 LEASE = 0.5
-"""Seconds for which a leader trusts a sign that it holds the lock. Its successor waits as long."""
+"""Seconds for which a leader trusts its last renewal. A new leader waits as long to serve."""
 
-# A daemon that is loading a large state asks nothing of its store for a while.
+# Renewal stops if `check` is not called for this long. Loading a large state takes a while.
 _NEGLECT_SECONDS = 60.0
 _TRY_LOCK = "SELECT pg_try_advisory_lock('gcs_term'::regclass::oid::int, 1)"
 
 
-class Leadership:
-    """One try for the lock after another, and then the time for which it is held."""
+class LeaderLock:
+    """The lock, on a session of its own. Once it is taken, a thread renews its lease."""
 
-    def __init__(self, database: Database, timeout: float) -> None:
-        self._session = Session(database, f"SET idle_session_timeout = {int(timeout * 1000)}")
+    def __init__(self, database: DatabaseUrl, timeout: float) -> None:
+        self._session = PostgresSession(
+            database, f"SET idle_session_timeout = {int(timeout * 1000)}"
+        )
         self._timeout = timeout
         self._trusted_until = -math.inf
         self._last_check = math.inf
@@ -35,7 +37,7 @@ class Leadership:
     def check(self) -> None:
         """Raise `StoreError` if a successor could be serving."""
         self._last_check = _now()
-        # One sign is enough however long it takes, since it is younger than the caller's request.
+        # One renewal is enough however slow it is, since it began after the caller's request.
         if self._last_check >= self._trusted_until:
             self._renew()
 
@@ -54,7 +56,7 @@ class Leadership:
         self._trusted_until = asked + LEASE
 
     def _keep(self) -> None:
-        """This thread outlasts a busy event loop, but must not keep a stuck one in the lead."""
+        """Renew the lease while the event loop is busy, but not once it seems stuck."""
         while not self._ended.wait(LEASE / 3) and _now() - self._last_check < _NEGLECT_SECONDS:
             try:
                 self._renew()

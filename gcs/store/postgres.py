@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, StoreError, Table, check_format
-from gcs.store.leadership import LEASE, Leadership
-from gcs.store.session import TIMEOUT, Database, Session
+from gcs.store.leadership import LEASE, LeaderLock
+from gcs.store.session import TIMEOUT, DatabaseUrl, PostgresSession
 from gcs_common.model.errors import FailedPrecondition
 
 _READ_ROWS = 5_000
@@ -78,14 +78,14 @@ class PostgresStore:
     """A `Store` in the current schema of a database, on PostgreSQL 14 or later."""
 
     def __init__(self, url: str, leader_timeout: float) -> None:
-        self._database = Database(url)
+        self._database = DatabaseUrl(url)
         self._leader_timeout = leader_timeout
-        self._leadership: Leadership | None = None
+        self._lock: LeaderLock | None = None
         self._term: int | None = None
         """The term that each commit carries; None on a standby."""
         self._connecting = threading.Lock()
         """A standby reads on one thread while it claims on another."""
-        self._session = Session(self._database, _SETUP)
+        self._session = PostgresSession(self._database, _SETUP)
         try:
             self._session.run(_CREATE)
             self._stored_term()
@@ -98,12 +98,12 @@ class PostgresStore:
 
     def claim(self) -> None:
         try:
-            self._leadership = self._leadership or Leadership(self._database, self._leader_timeout)
-            self._leadership.take()
+            self._lock = self._lock or LeaderLock(self._database, self._leader_timeout)
+            self._lock.take()
             lease_ends = time.monotonic() + LEASE
             with self._connecting:
                 self._session.close()
-                self._session = Session(self._database, _SETUP)
+                self._session = PostgresSession(self._database, _SETUP)
                 self._session.run(_END_FORMER_WRITER)
                 self._session.run(_BECOME_WRITER)
                 self._term = self._stored_term()
@@ -116,15 +116,15 @@ class PostgresStore:
             time.sleep(max(lease_ends - time.monotonic(), 0))
 
     def check(self) -> None:
-        if self._leadership is None or self._term is None:
+        if self._lock is None or self._term is None:
             raise Standby("this daemon does not lead")
-        self._leadership.check()
+        self._lock.check()
 
     def resign(self) -> None:
         self._session.close()
-        if self._leadership is not None:
-            self._leadership.end()
-        self._leadership = self._term = None
+        if self._lock is not None:
+            self._lock.end()
+        self._lock = self._term = None
 
     def begin_term(self, at_least: int = 0) -> int:
         self._term = int(self._write(_BEGIN_TERM, {"at_least": at_least}))
@@ -157,11 +157,11 @@ class PostgresStore:
     def close(self) -> None:
         self.resign()
 
-    def _connected(self) -> Session:
+    def _connected(self) -> PostgresSession:
         """A leader never reconnects, since its session is what its successor ends."""
         with self._connecting:
             if self._session.failure and self._term is None:
-                self._session = Session(self._database, _SETUP)
+                self._session = PostgresSession(self._database, _SETUP)
             return self._session
 
     def _write(self, statement: str, values: Mapping[str, object], timeout: float = TIMEOUT) -> Any:

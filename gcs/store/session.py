@@ -21,7 +21,7 @@ _URL = re.compile(r"postgres(?:ql)?://(?:[^@/]*@)?[^@]*")
 _DEFAULTS: dict[str, Any] = {"application_name": "gcs-placement", "connect_timeout": int(TIMEOUT)}
 
 
-class Database:
+class DatabaseUrl:
     """A URL. As text, it is only the server and the database that it names."""
 
     def __init__(self, url: str) -> None:
@@ -42,10 +42,10 @@ class Database:
         return self._name
 
 
-class Session:
+class PostgresSession:
     """Runs one statement at a time, from any thread. After one fails, so do all that follow."""
 
-    def __init__(self, database: Database, setup: str) -> None:
+    def __init__(self, database: DatabaseUrl, setup: str) -> None:
         self.failure: str | None = None
         self._database = database
         try:

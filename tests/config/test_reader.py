@@ -7,7 +7,7 @@ from pydantic import Field
 
 from gcs.config.amounts import parse_amount, parse_seconds
 from gcs.config.model import Amounts, Model, Seconds, Verbatim
-from gcs.config.reader import read
+from gcs.config.reader import document
 from gcs_common.model.errors import InvalidArgument
 
 
@@ -32,7 +32,7 @@ def load(tmp_path, monkeypatch):
     def load(content):
         path = tmp_path / "fleet.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read(path.relative_to(tmp_path), Fleet)
+        return document(path.relative_to(tmp_path)).validate(Fleet)
 
     return load
 

@@ -75,7 +75,7 @@ def test_a_leader_that_is_stuck_gives_up_its_lock(database, monkeypatch):
 
 def test_a_check_ends_although_the_database_is_slower_than_the_lease(connect, monkeypatch):
     monkeypatch.setattr(leadership, "LEASE", 1e-5)
-    monkeypatch.setattr(leadership.Leadership, "_keep", lambda self: None)
+    monkeypatch.setattr(leadership.LeaderLock, "_keep", lambda self: None)
     store = connect()
     store.claim()
     checked = ThreadPoolExecutor(1).submit(store.check)

@@ -1,4 +1,4 @@
-"""Buys, in a snapshot, the nodes that one candidate of one gang lacks."""
+"""Works out the nodes that a candidate lacks, by adding them to a snapshot of the cluster."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 
-class Miss(NamedTuple):
+class Obstacle(NamedTuple):
     """Why a candidate cannot be completed."""
 
     cause: str
@@ -23,7 +23,7 @@ class Miss(NamedTuple):
     """Whether it could be, once other groups leave."""
 
 
-class _Lack(NamedTuple):
+class _Shortfall(NamedTuple):
     """How many of one bundle have no room, and how many a node of each type holds."""
 
     bundles: int
@@ -31,22 +31,23 @@ class _Lack(NamedTuple):
 
 
 @dataclass
-class _Lot:
-    """Nodes of one type, all paid for already or all yet to be."""
+class _Stock:
+    """Nodes of one type that a plan may use."""
 
     offer: Offer
-    paid: Sequence[str]
+    committed: Sequence[str]
+    """Their ids if they come anyway, being booted or needed for the type's `min`; else empty."""
     left: int
     used: int = 0
 
     @property
     def cost(self) -> int:
-        """Any number of nodes that are paid for is cheaper than one that is not."""
-        return self.offer.cost << (0 if self.paid else COST_BITS)
+        """Any number of committed nodes is cheaper than one more launch."""
+        return self.offer.cost << (0 if self.committed else COST_BITS)
 
     def next_ids(self, count: int) -> Sequence[str]:
-        if self.paid:
-            return self.paid[self.used : self.used + count]
+        if self.committed:
+            return self.committed[self.used : self.used + count]
         return _unlaunched(self.offer, self.offer.least + self.used, count)
 
 
@@ -59,97 +60,98 @@ def is_unlaunched(node_id: str) -> bool:
     return node_id.startswith("\0")
 
 
-def _nodes(lots: list[_Lot], counts: Sequence[int]) -> dict[str, Offer]:
-    pairs = zip(lots, counts, strict=True)
-    return {node_id: lot.offer for lot, count in pairs for node_id in lot.next_ids(count)}
+def _nodes(stocks: list[_Stock], counts: Sequence[int]) -> dict[str, Offer]:
+    pairs = zip(stocks, counts, strict=True)
+    return {node_id: stock.offer for stock, count in pairs for node_id in stock.next_ids(count)}
 
 
 class Estimator:
-    """Hands out booting nodes as if they were for sale, so that a plan made again is the same."""
+    """Chooses booting nodes as it would new ones, so that a plan made again is the same."""
 
     def __init__(self, snapshot: ClusterSnapshot, offers: Sequence[Offer]) -> None:
         self._snapshot = snapshot
-        self._for_sale = [_Lot(offer, (), offer.most - offer.least) for offer in offers]
-        self._lots = self._for_sale.copy()
+        self._launchable = [_Stock(offer, (), offer.most - offer.least) for offer in offers]
+        self._stocks = self._launchable.copy()
         for offer in offers:
-            if paid := [*offer.booting, *_unlaunched(offer, 0, offer.least)]:
-                self._lots.append(_Lot(offer, paid, len(paid)))
+            if committed := [*offer.booting, *_unlaunched(offer, 0, offer.least)]:
+                self._stocks.append(_Stock(offer, committed, len(committed)))
 
     def launches(self) -> Counter[Offer]:
         """How many of each type to launch."""
-        return +Counter({lot.offer: lot.offer.least + lot.used for lot in self._for_sale})
+        return +Counter({each.offer: each.offer.least + each.used for each in self._launchable})
 
     def complete(self, candidate: Candidate, *, launch: bool) -> Sequence[Slot] | None:
-        """Find slots with the cheapest further nodes; without `launch`, those paid for only."""
+        """Find slots with the cheapest further nodes; without `launch`, committed ones only."""
         wanted = Counter(candidate.missing())
-        lots = [lot for lot in self._suitable(candidate) if lot.left and (launch or lot.paid)]
-        if not lots:
+        stocks = [s for s in self._suitable(candidate) if s.left and (launch or s.committed)]
+        if not stocks:
             return None
-        costs = tuple(lot.cost for lot in lots)
-        most = tuple(min(lot.left, wanted.total()) for lot in lots)
-        lacks = tuple(
-            self._lack(candidate, bundle, count, lots) for bundle, count in wanted.items()
+        costs = tuple(stock.cost for stock in stocks)
+        most = tuple(min(stock.left, wanted.total()) for stock in stocks)
+        shortfalls = tuple(
+            self._shortfall(candidate, bundle, count, stocks) for bundle, count in wanted.items()
         )
         kept = len(self._snapshot.coming)
 
         def find(counts: Counts) -> Sequence[Slot] | None:
-            self._snapshot.expect(kept, _nodes(lots, counts))
+            self._snapshot.expect(kept, _nodes(stocks, counts))
             return self._snapshot.find(candidate)
 
         # Arithmetic is quick, and is exact for identical bundles. Only if its answer does not fit
-        # is each candidate put to the search.
-        counts = _cheapest_by_arithmetic(costs, most, lacks)
+        # is each purchase put to the search.
+        counts = _cheapest_by_arithmetic(costs, most, shortfalls)
         slots = counts and find(counts)
         if counts and not slots:
-            counts = cheapest(costs, most, lambda c: _covers(lacks, c) and bool(find(c)))
+            counts = cheapest(costs, most, lambda c: _covers(shortfalls, c) and bool(find(c)))
             slots = counts and find(counts)
         if not (counts and slots):
             self._snapshot.expect(kept, {})
             return None
-        for lot, count in zip(lots, counts, strict=True):
-            lot.left, lot.used = lot.left - count, lot.used + count
+        for stock, count in zip(stocks, counts, strict=True):
+            stock.left, stock.used = stock.left - count, stock.used + count
         return slots
 
     def could_complete(self, candidate: Candidate, *, empty: bool = False) -> bool:
-        """Whether all that is left to buy would do; with `empty`, once other groups leave."""
-        lots, kept, size = (
-            self._suitable(candidate),
-            len(self._snapshot.coming),
-            len(candidate.missing()),
-        )
-        self._snapshot.expect(kept, _nodes(lots, [min(lot.left, size) for lot in lots]))
+        """Whether all the nodes still to be had would do; with `empty`, once other groups leave."""
+        stocks, size = self._suitable(candidate), len(candidate.missing())
+        kept = len(self._snapshot.coming)
+        self._snapshot.expect(kept, _nodes(stocks, [min(stock.left, size) for stock in stocks]))
         slots = self._snapshot.find(candidate, empty=empty)
         self._snapshot.expect(kept, {})
         return slots is not None
 
-    def explain(self, candidate: Candidate) -> Miss:
+    def explain(self, candidate: Candidate) -> Obstacle:
         """Say why `complete` finds nothing."""
-        offers = list(dict.fromkeys(lot.offer for lot in self._suitable(candidate)))
-        return Miss(_cause(offers), self.could_complete(candidate, empty=True))
+        offers = list(dict.fromkeys(stock.offer for stock in self._suitable(candidate)))
+        return Obstacle(_cause(offers), self.could_complete(candidate, empty=True))
 
-    def _suitable(self, candidate: Candidate) -> list[_Lot]:
+    def _suitable(self, candidate: Candidate) -> list[_Stock]:
         bundles = set(candidate.missing())
-        return [lot for lot in self._lots if _suits(lot.offer, candidate.option, bundles)]
+        return [stock for stock in self._stocks if _suits(stock.offer, candidate.option, bundles)]
 
-    def _lack(self, candidate: Candidate, bundle: Bundle, count: int, lots: list[_Lot]) -> _Lack:
+    def _shortfall(
+        self, candidate: Candidate, bundle: Bundle, count: int, stocks: list[_Stock]
+    ) -> _Shortfall:
         strategy = candidate.option.strategy
         most = 1 if strategy == STRICT_SPREAD else count
         together = strategy == STRICT_PACK and not candidate.option.topology
-        copies = (lot.offer.copies(bundle, most) for lot in lots)
+        copies = (stock.offer.copies(bundle, most) for stock in stocks)
         if together and not candidate.fixed:
-            return _Lack(count, tuple(count * (held == count) for held in copies))
+            return _Shortfall(count, tuple(count * (held == count) for held in copies))
         room = self._snapshot.cluster.copies(bundle, most)
-        return _Lack(max(count - room, 0), tuple(copies))
+        return _Shortfall(max(count - room, 0), tuple(copies))
 
 
 @lru_cache(maxsize=4096)
-def _cheapest_by_arithmetic(costs: Counts, most: Counts, lacks: tuple[_Lack, ...]) -> Counts | None:
-    return cheapest(costs, most, lambda counts: _covers(lacks, counts))
+def _cheapest_by_arithmetic(
+    costs: Counts, most: Counts, shortfalls: tuple[_Shortfall, ...]
+) -> Counts | None:
+    return cheapest(costs, most, lambda counts: _covers(shortfalls, counts))
 
 
-def _covers(lacks: tuple[_Lack, ...], counts: Counts) -> bool:
+def _covers(shortfalls: tuple[_Shortfall, ...], counts: Counts) -> bool:
     """True of any purchase that fits, and of some that do not."""
-    return all(sum(map(mul, lack.copies, counts)) >= lack.bundles for lack in lacks)
+    return all(sum(map(mul, short.copies, counts)) >= short.bundles for short in shortfalls)
 
 
 def _suits(offer: Offer, option: Option, bundles: set[Bundle]) -> bool:

@@ -10,7 +10,7 @@ from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.spec_pb2 import SchedulingOption
 
 
-class Gang(NamedTuple):
+class PendingGang(NamedTuple):
     """A group that more nodes could help."""
 
     id: str
@@ -19,13 +19,13 @@ class Gang(NamedTuple):
     """What it would give up for an option placed anew."""
 
 
-def read_gangs(requests: Iterable[GangResourceRequest]) -> list[Gang]:
-    """The gangs of a view, in rank order."""
+def read_gangs(requests: Iterable[GangResourceRequest]) -> list[PendingGang]:
+    """The gangs of a view, in queue order."""
     gangs = (_read(request) for request in requests if not request.claimed)
     return [gang for gang in gangs if gang.candidates]
 
 
-def _read(request: GangResourceRequest) -> Gang:
+def _read(request: GangResourceRequest) -> PendingGang:
     def option(index: int) -> Option:
         return _parse(request.options[index].SerializeToString(deterministic=True))
 
@@ -33,7 +33,7 @@ def _read(request: GangResourceRequest) -> Gang:
     allowed = request.allowed_options if request.may_move or not repair else ()
     candidates = [Candidate(index, option(index)) for index in allowed]
     if not request.held:
-        return Gang(request.placement_group_id, candidates, [])
+        return PendingGang(request.placement_group_id, candidates, [])
     active = option(request.active_option_index)
     slots = {held.bundle_index: Slot(held.node_id, tuple(held.devices)) for held in request.held}
     if repair:
@@ -41,7 +41,7 @@ def _read(request: GangResourceRequest) -> Gang:
         fixed = tuple(None if i in lost else slots[i] for i in range(len(active.bundles)))
         candidates.insert(0, Candidate(request.active_option_index, active, fixed))
     held = [(active.bundles[index], slot) for index, slot in slots.items()]
-    return Gang(request.placement_group_id, candidates, held)
+    return PendingGang(request.placement_group_id, candidates, held)
 
 
 @lru_cache(maxsize=4096)

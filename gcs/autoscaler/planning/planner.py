@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gcs.autoscaler.planning.estimator import Estimator, Miss
-from gcs.autoscaler.planning.gangs import Gang, read_gangs
+from gcs.autoscaler.planning.estimator import Estimator, Obstacle
+from gcs.autoscaler.planning.gangs import PendingGang, read_gangs
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.snapshot import ClusterSnapshot
 from gcs.core.placement import Candidate, Slot
@@ -35,7 +35,7 @@ class Plan:
     options: dict[str, int] = field(default_factory=dict)
     """The option of each gang that will be placed, by the group's id."""
     findings: list[Finding] = field(default_factory=list)
-    """In rank order."""
+    """In queue order."""
     needed: set[str] = field(default_factory=set)
     """The ids of the nodes, and of the booting instances, that those gangs will use."""
 
@@ -46,30 +46,33 @@ class Plan:
 
 
 def plan(view: PollClusterResponse, offers: Sequence[Offer]) -> Plan:
-    """Give each gang, in rank order, the first of its candidates that can be completed."""
+    """Give each gang, in queue order, the first of its candidates that can be completed."""
     gangs = read_gangs(view.requests)
     snapshot = ClusterSnapshot(view if gangs else PollClusterResponse())
     for gang in gangs:
         snapshot.cluster.observe(gang.candidates[0].option)
 
-    # What is here or booting comes before anything launched now, and the daemon will not wait.
-    settled: dict[str, int] = {}
+    # The daemon will not wait for a launch if a later candidate fits what is here or booting.
+    without_launch: dict[str, int] = {}
     if any(len(gang.candidates) > 1 for gang in gangs):
-        settled = _Pass(snapshot, offers, {}).settle(gangs)
+        without_launch = _Pass(snapshot, offers, {}).place_without_launching(gangs)
 
-    # Rank matters only if gangs are rivals. Otherwise the awkward go first, and the rest fill gaps.
+    # Queue order matters only if gangs compete. Otherwise packing the hardest first saves nodes.
     if not any(gang.held for gang in gangs):
-        made = _Pass(snapshot, offers, settled).buy(sorted(gangs, key=_ease), unless_blocked=True)
+        made = _Pass(snapshot, offers, without_launch).buy(
+            sorted(gangs, key=_packing_order), unless_blocked=True
+        )
         if made is not None:
-            rank = {gang.id: position for position, gang in enumerate(gangs)}
-            made.findings.sort(key=lambda finding: rank[finding.group_id])
+            queued = {gang.id: position for position, gang in enumerate(gangs)}
+            made.findings.sort(key=lambda finding: queued[finding.group_id])
             return made
-    made = _Pass(snapshot, offers, settled).buy(gangs, unless_blocked=False)
+    made = _Pass(snapshot, offers, without_launch).buy(gangs, unless_blocked=False)
     assert made is not None
     return made
 
 
-def _ease(gang: Gang) -> tuple[bool, bool, int, int, int]:
+def _packing_order(gang: PendingGang) -> tuple[bool, bool, int, int, int]:
+    """Sorts the gangs that are hardest to fit first."""
     option = gang.candidates[0].option
     amounts = dict(option.bundles[0].resources)
     gpu, cpu = amounts.get(GPU, 0), amounts.get(CPU, 0)
@@ -80,15 +83,15 @@ class _Pass:
     """One pass over the gangs, on the cluster as it is."""
 
     def __init__(
-        self, snapshot: ClusterSnapshot, offers: Sequence[Offer], settled: Mapping[str, int]
+        self, snapshot: ClusterSnapshot, offers: Sequence[Offer], without_launch: Mapping[str, int]
     ) -> None:
-        """`settled` is what `settle` found. Nothing is launched for a gang's earlier candidates."""
+        """Nothing is launched for candidates that precede a gang's entry in `without_launch`."""
         snapshot.reset()
-        self._snapshot, self._settled = snapshot, settled
+        self._snapshot, self._without_launch = snapshot, without_launch
         self._estimator = Estimator(snapshot, offers)
-        self._misses: dict[Candidate, Miss] = {}
+        self._obstacles: dict[Candidate, Obstacle] = {}
 
-    def settle(self, gangs: list[Gang]) -> dict[str, int]:
+    def place_without_launching(self, gangs: list[PendingGang]) -> dict[str, int]:
         """For each gang that needs no launch, the position of the candidate that it will take."""
         positions = {}
         for gang in gangs:
@@ -98,13 +101,13 @@ class _Pass:
                     break
         return positions
 
-    def buy(self, gangs: list[Gang], *, unless_blocked: bool) -> Plan | None:
+    def buy(self, gangs: list[PendingGang], *, unless_blocked: bool) -> Plan | None:
         """Make a plan; with `unless_blocked`, only if no gang is in the way of another."""
         made = Plan()
         for gang in gangs:
             for position, candidate in enumerate(gang.candidates):
                 outcome = self._attempt(gang, position, candidate)
-                if not isinstance(outcome, Miss):
+                if not isinstance(outcome, Obstacle):
                     self._record(made, gang, candidate, outcome)
                     break
                 if outcome.fits_later and unless_blocked:
@@ -117,21 +120,25 @@ class _Pass:
         made.launches = self._estimator.launches()
         return made
 
-    def _attempt(self, gang: Gang, position: int, candidate: Candidate) -> Sequence[Slot] | Miss:
-        if not gang.held and (known := self._misses.get(candidate)):
+    def _attempt(
+        self, gang: PendingGang, position: int, candidate: Candidate
+    ) -> Sequence[Slot] | Obstacle:
+        if not gang.held and (known := self._obstacles.get(candidate)):
             return known
-        settled = self._settled.get(gang.id, 0)
-        if slots := self._place(gang, candidate, launch=position >= settled):
+        first = self._without_launch.get(gang.id, 0)
+        if slots := self._place(gang, candidate, launch=position >= first):
             return slots
-        if position < settled and self._estimator.could_complete(candidate):
-            sooner = gang.candidates[settled].option_index
-            return Miss(f"option {sooner} will have its nodes first", fits_later=False)
-        miss = self._estimator.explain(candidate)
+        if position < first and self._estimator.could_complete(candidate):
+            sooner = gang.candidates[first].option_index
+            return Obstacle(f"option {sooner} will have its nodes first", fits_later=False)
+        obstacle = self._estimator.explain(candidate)
         if not gang.held:
-            self._misses[candidate] = miss
-        return miss
+            self._obstacles[candidate] = obstacle
+        return obstacle
 
-    def _place(self, gang: Gang, candidate: Candidate, launch: bool) -> Sequence[Slot] | None:
+    def _place(
+        self, gang: PendingGang, candidate: Candidate, launch: bool
+    ) -> Sequence[Slot] | None:
         snapshot, moves = self._snapshot, gang.held and not candidate.fixed
         if moves:
             snapshot.release(gang.held)
@@ -139,12 +146,14 @@ class _Pass:
         if slots:
             snapshot.take(candidate.missing(), slots)
         if moves and slots:
-            self._misses.clear()
+            self._obstacles.clear()
         elif moves:
             snapshot.undo()
         return slots
 
-    def _record(self, made: Plan, gang: Gang, candidate: Candidate, slots: Sequence[Slot]) -> None:
+    def _record(
+        self, made: Plan, gang: PendingGang, candidate: Candidate, slots: Sequence[Slot]
+    ) -> None:
         made.options[gang.id] = candidate.option_index
         used, coming = {slot.node_id for slot in slots}, self._snapshot.coming
         made.needed |= used

@@ -17,7 +17,7 @@ def cheapest(costs: Counts, most: Counts, suffices: Callable[[Counts], bool]) ->
     suffices = cache(suffices)
     if not suffices(most):
         return None
-    dearest_first = sorted(range(len(most)), key=lambda kind: -costs[kind])
+    costliest_first = sorted(range(len(most)), key=lambda kind: -costs[kind])
 
     def cost(counts: Counts) -> int:
         return sum(map(mul, costs, counts))
@@ -29,11 +29,11 @@ def cheapest(costs: Counts, most: Counts, suffices: Callable[[Counts], bool]) ->
 
     def exchanges(counts: Counts) -> Iterator[Counts]:
         """Give up one node, and make up for it with another type."""
-        for spared in filter(counts.__getitem__, dearest_first):
-            for other in dearest_first:
-                trial = _with(_with(counts, other, most[other]), spared, counts[spared] - 1)
-                if other != spared and suffices(trial):
-                    yield trimmed(trial, [other, *dearest_first])
+        for spared in filter(counts.__getitem__, costliest_first):
+            for other in costliest_first:
+                swapped = _with(_with(counts, other, most[other]), spared, counts[spared] - 1)
+                if other != spared and suffices(swapped):
+                    yield trimmed(swapped, [other, *costliest_first])
 
     def improved(counts: Counts) -> Counts:
         while (best := min([counts, *exchanges(counts)], key=cost)) != counts:
@@ -41,7 +41,7 @@ def cheapest(costs: Counts, most: Counts, suffices: Callable[[Counts], bool]) ->
         return counts
 
     # Each type in turn is the last to be cut, and so does as much of the work as it can.
-    orders = ([*(k for k in dearest_first if k != last), last] for last in dearest_first)
+    orders = ([*(k for k in costliest_first if k != last), last] for last in costliest_first)
     starts = dict.fromkeys(trimmed(most, order) for order in orders)
     return min(map(improved, starts), key=cost, default=most)
 

@@ -27,7 +27,7 @@ class ClusterSnapshot:
         self.cluster = Cluster()
         self.coming: dict[str, Offer] = {}
         """The nodes that have yet to register, in the order in which they were counted on."""
-        self._moves: list[tuple[bool, Sequence[Bundle], Sequence[Slot]]] = []
+        self._undo_log: list[tuple[bool, Sequence[Bundle], Sequence[Slot]]] = []
         backed_off, unreachable = set(view.backed_off_node_ids), set(view.unreachable_node_ids)
         for node in view.nodes:
             if node.alive and not is_retired(node):
@@ -38,7 +38,7 @@ class ClusterSnapshot:
                     self.cluster.set_usable(node.node_id, False)
 
     def expect(self, kept: int, nodes: Mapping[str, Offer]) -> None:
-        """Keep the first few coming nodes, and have these in place of the rest, which are empty."""
+        """Keep the first `kept` coming nodes, and replace the rest, which are empty, by `nodes`."""
         latest = list(islice(reversed(self.coming), len(self.coming) - kept))
         for node_id in latest:
             if node_id not in nodes:
@@ -57,23 +57,23 @@ class ClusterSnapshot:
     def take(self, bundles: Sequence[Bundle], slots: Sequence[Slot]) -> None:
         """Place bundles where they were found to fit."""
         self._apply(True, bundles, slots)
-        self._moves.append((True, bundles, slots))
+        self._undo_log.append((True, bundles, slots))
 
     def release(self, held: Iterable[tuple[Bundle, Slot]]) -> None:
         """Free bundles that a group would give up."""
         present = [pair for pair in held if pair[1].node_id in self.cluster]
         bundles, slots = [bundle for bundle, _ in present], [slot for _, slot in present]
         self._apply(False, bundles, slots)
-        self._moves.append((False, bundles, slots))
+        self._undo_log.append((False, bundles, slots))
 
     def undo(self) -> None:
         """Reverse the last call of `take` or `release`."""
-        taken, bundles, slots = self._moves.pop()
+        taken, bundles, slots = self._undo_log.pop()
         self._apply(not taken, bundles, slots)
 
     def reset(self) -> None:
         """Go back to the cluster as it is."""
-        while self._moves:
+        while self._undo_log:
             self.undo()
         self.expect(0, {})
 

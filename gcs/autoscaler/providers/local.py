@@ -36,7 +36,7 @@ class LocalTypeOptions(Model):
 
 
 @dataclass
-class _Agent:
+class _AgentProcess:
     process: psutil.Process
     node_type: str
     kill_at: float | None = None
@@ -75,7 +75,7 @@ class LocalProvider(Provider):
                     stderr=log,
                     start_new_session=True,
                 )
-            self._agents[instance_id] = _Agent(process, launch.node_type)
+            self._agents[instance_id] = _AgentProcess(process, launch.node_type)
 
     def terminate(self, instance_id: str) -> None:
         if (agent := self._agents.get(instance_id)) and agent.kill_at is None:
@@ -85,23 +85,23 @@ class LocalProvider(Provider):
                 agent.process.resume()
 
     @cached_property
-    def _agents(self) -> dict[str, _Agent]:
+    def _agents(self) -> dict[str, _AgentProcess]:
         """At first, those that earlier runs left."""
         agents = {}
         for process in psutil.process_iter(["cmdline", "uids"]):
             flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
             instance_id = flags.get("--instance-id", "")
             if instance_id.rpartition("-")[0] == self.owner and _is_own_agent(process):
-                agents[instance_id] = _Agent(process, flags.get("--node-type", ""))
+                agents[instance_id] = _AgentProcess(process, flags.get("--node-type", ""))
         return agents
 
-    def _living(self) -> dict[str, _Agent]:
+    def _living(self) -> dict[str, _AgentProcess]:
         for instance_id, agent in list(self._agents.items()):
             if _has_ended(agent.process):
                 del self._agents[instance_id]
         return self._agents
 
-    def _inspect(self, instance_id: str, agent: _Agent) -> Instance:
+    def _inspect(self, instance_id: str, agent: _AgentProcess) -> Instance:
         if agent.kill_at is None:
             return Instance(instance_id, agent.node_type, State.UP, f"see {self._log}")
         if time.monotonic() > agent.kill_at:

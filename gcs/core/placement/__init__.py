@@ -10,10 +10,10 @@
 
     candidate   an option to place or repair, with the arguments of its search
     cluster     takes and releases capacity; `node`, `table` and `catalog` hold its state
-    problem     one question, with its view of the nodes
+    problem     the input of one search, with its view of the nodes
     identical   lays out copies of one bundle over the topology
     mixed       places unlike bundles in a `draft`: greedily, then with `matching` or `exhaustive`
-    packing     chooses among the nodes and devices that fit, from the `workload` seen so far
+    packing     chooses among the nodes and devices that fit, by the `profile` of past demand
 """
 
 from gcs.core.placement.candidate import Candidate

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import RELEASE, TAKE, VACANT, NodeCapacity, Slot
 from gcs.core.placement.packing import Packing
-from gcs.core.placement.table import Table
+from gcs.core.placement.table import CapacityTable
 from gcs_common.model.quantities import GPU, UNIT, Resources
 from gcs_common.model.requirements import Bundle, Option
 
@@ -18,8 +18,8 @@ class Cluster:
 
     def __init__(self) -> None:
         self.catalog = Catalog()
-        self.table = Table(self.catalog)
-        self.blank = Table(self.catalog)
+        self.table = CapacityTable(self.catalog)
+        self.blank = CapacityTable(self.catalog)
         """The same nodes, all usable and holding nothing. It is always in sync."""
         self.packing = Packing(self.table, self.blank)
 
@@ -35,10 +35,10 @@ class Cluster:
             raise ValueError(f"the cluster already has the node {node_id!r}")
         free = dict(total)
         node = NodeCapacity(node_id, dict(labels), free, (UNIT,) * (free.get(GPU, 0) // UNIT))
-        self._seat(self.catalog.add(node_id, free, node.labels), node)
+        self._set_node(self.catalog.add(node_id, free, node.labels), node)
 
     def assume_free(self, node_id: str, free: Resources, devices: tuple[int, ...]) -> None:
-        """Take another cluster's word for what is free on a node, in place of its bundles."""
+        """Set what is free on a node, for a copy of a cluster that does not know its bundles."""
         node = self._node(node_id)
         left = dict.fromkeys(node.free, 0) | dict(free)
         self.table.put(
@@ -49,7 +49,7 @@ class Cluster:
         """Forget a node and whatever it held."""
         row = self.catalog.rows[node_id]
         self.catalog.remove(self.blank.nodes[row])
-        self._seat(row, VACANT)
+        self._set_node(row, VACANT)
 
     def set_usable(self, node_id: str, usable: bool) -> None:
         """An unusable node keeps its bundles and takes no new ones."""
@@ -127,12 +127,12 @@ class Cluster:
                 table.put(row, table.nodes[row].changed(bundle, slot.devices, RELEASE))
 
     def observe(self, option: Option) -> None:
-        """Teach the packing policy a shape that was asked for; call it once for each new group."""
+        """Tell the packing policy what was asked for; call it once for each new group."""
         self.packing.observe(option)
 
-    def _seat(self, row: int, node: NodeCapacity) -> None:
-        self.table.seat(row, node)
-        self.blank.seat(row, node)
+    def _set_node(self, row: int, node: NodeCapacity) -> None:
+        self.table.set_node(row, node)
+        self.blank.set_node(row, node)
         self.blank.sync()
 
     def _node(self, node_id: str) -> NodeCapacity:

@@ -10,7 +10,7 @@ from gcs.core.placement.arrays import Mask
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.identical import measure
 from gcs.core.placement.node import Slot, amount, total_needs
-from gcs.core.placement.problem import Problem, pose
+from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.placement.suggestions import suggest
 from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import POOL, Term
@@ -41,19 +41,19 @@ def diagnose(
     excluded: Collection[str] = (),
 ) -> Diagnosis:
     """Explain a `NoFit` that `search` gave for the same arguments."""
-    problem = run_to_end(pose(cluster, option, fixed, freed, empty, excluded, budget=0))
+    problem = run_to_end(build_problem(cluster, option, fixed, freed, empty, excluded, budget=0))
     if not len(cluster) or not problem.wanted:
         return Diagnosis({}, "the cluster has no nodes" if problem.wanted else "", [])
     counts = dict(islice(problem.counts().items(), _EXAMINED))
     rooms = {b: measure(problem, b, count, problem.allowed).total for b, count in counts.items()}
     hardest = min(counts, key=lambda bundle: rooms[bundle] / counts[bundle])
-    examiner = _Examiner(cluster, option, problem, empty)
-    rejected, miss = examiner.sift(hardest)
+    diagnoser = _Diagnoser(cluster, option, problem, empty)
+    rejected, miss = diagnoser.filter_nodes(hardest)
     if not miss and problem.leading(STRICT_PACK) == len(problem.strategies):
-        rejected, miss = examiner.sift(_merged(problem.counts()))
+        rejected, miss = diagnoser.filter_nodes(_merged(problem.counts()))
     if not miss and rooms[hardest] < counts[hardest]:
-        miss = examiner.too_few(hardest, counts[hardest], rooms[hardest])
-    miss = miss or examiner.too_little_in_all() or examiner.clash()
+        miss = diagnoser.too_few(hardest, counts[hardest], rooms[hardest])
+    miss = miss or diagnoser.too_little_in_all() or diagnoser.clash()
     return Diagnosis(rejected, miss, suggest(cluster.catalog, list(counts), option.topology))
 
 
@@ -66,7 +66,7 @@ def _merged(counts: dict[Bundle, int]) -> Bundle:
     return Bundle(tuple(islice(totals.items(), _EXAMINED)), tuple(islice(terms, _EXAMINED)))
 
 
-class _Examiner:
+class _Diagnoser:
     def __init__(self, cluster: Cluster, option: Option, problem: Problem, empty: bool) -> None:
         self._cluster = cluster
         self._problem = problem
@@ -76,7 +76,7 @@ class _Examiner:
         self._places = [*(f"{label!r} value" for label in self._labels), "node"]
         self._strict_depth = problem.leading(STRICT_PACK)
 
-    def sift(self, bundle: Bundle) -> tuple[dict[str, int], str]:
+    def filter_nodes(self, bundle: Bundle) -> tuple[dict[str, int], str]:
         """Count the rejected nodes by cause; if none is left, also say what came nearest."""
         rejected: dict[str, Mask] = {}
         left = self._cluster.blank.usable
@@ -128,7 +128,7 @@ class _Examiner:
     def too_few(self, bundle: Bundle, count: int, room: int) -> str:
         """Some nodes take the bundle, but not often enough."""
         strategies, each = self._problem.strategies, _listed(bundle.resources)
-        where = self._enclosure()
+        where = self._scope()
         if STRICT_SPREAD in strategies:
             places = f"{count} {self._places[strategies.index(STRICT_SPREAD)]}s{where}"
             found = (
@@ -149,7 +149,7 @@ class _Examiner:
         for name, total in islice(total_needs(problem.counts()).items(), _EXAMINED):
             most = int(np.bincount(of_row, table.free(name) * allowed).max())
             if most < total and self._strict_depth:
-                return self._shortfall([(name, total)], self._enclosure().strip(), [(name, most)])
+                return self._shortfall([(name, total)], self._scope().strip(), [(name, most)])
             if most < total:
                 needs, has = _quantity(name, total), _quantity(name, most, bare=True)
                 return f"needs {needs} in all; the nodes that fit a bundle have {has}{self._free}"
@@ -158,14 +158,14 @@ class _Examiner:
     def clash(self) -> str:
         """Nothing is short on its own."""
         strategies = self._problem.strategies
-        how = self._enclosure()
+        how = self._scope()
         if STRICT_SPREAD in strategies:
             how += f" with one to each {self._places[strategies.index(STRICT_SPREAD)]}"
         if POOL in self._cluster.catalog.labels:
             how += " in one pool"
         return f"each bundle fits alone, but no arrangement holds them all{how}"
 
-    def _enclosure(self) -> str:
+    def _scope(self) -> str:
         depth = self._strict_depth
         if depth == len(self._places):
             return " on one node"

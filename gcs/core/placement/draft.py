@@ -13,10 +13,10 @@ from gcs.core.slicing import Sliced
 from gcs_common.model.quantities import GPU
 from gcs_common.model.requirements import Bundle
 
-Spot: TypeAlias = tuple[int, tuple[int, ...]]
-"""A row, and devices of its node."""
+RowSlot: TypeAlias = tuple[int, tuple[int, ...]]
+"""A `Slot` that names its node by its row."""
 
-Plan: TypeAlias = list[tuple[Bundle, Spot]]
+Layout: TypeAlias = list[tuple[Bundle, RowSlot]]
 
 
 class Draft:
@@ -27,29 +27,29 @@ class Draft:
         if problem.load is None:
             problem.load = np.zeros(len(problem.allowed), np.int64)
         self.problem = problem
-        self.spots: dict[Bundle, list[Spot]] = {bundle: [] for bundle in problem.wanted}
+        self.slots: dict[Bundle, list[RowSlot]] = {bundle: [] for bundle in problem.wanted}
         self._load = problem.load
 
     def missing(self, bundle: Bundle) -> int:
-        """How many copies of a bundle have no spot yet."""
-        return len(self.problem.wanted[bundle]) - len(self.spots[bundle])
+        """How many copies of a bundle have no slot yet."""
+        return len(self.problem.wanted[bundle]) - len(self.slots[bundle])
 
-    def plan(self) -> Plan:
-        """Every bundle that has a spot."""
-        return [(bundle, spot) for bundle, spots in self.spots.items() for spot in spots]
+    def layout(self) -> Layout:
+        """Every bundle that has a slot."""
+        return [(bundle, slot) for bundle, slots in self.slots.items() for slot in slots]
 
-    def follow(self, plan: Plan) -> Sliced[None]:
-        """Put bundles in the given spots."""
-        for bundle, spot in plan:
-            self.spots[bundle].append(spot)
-            yield from self._move(bundle, spot, TAKE)
+    def apply(self, layout: Layout) -> Sliced[None]:
+        """Put bundles in the given slots."""
+        for bundle, slot in layout:
+            self.slots[bundle].append(slot)
+            yield from self._move(bundle, slot, TAKE)
         self.problem.table.sync()
 
     def put(self, bundle: Bundle, row: int, count: int) -> Sliced[None]:
         """Put copies of a bundle in a row that has the room, on the devices that suit it best."""
         free = self.problem.table.nodes[row].devices
         chosen = self.problem.packing.devices(free, amount(bundle, GPU), count)
-        yield from self.follow([(bundle, (row, devices)) for devices in chosen])
+        yield from self.apply([(bundle, (row, devices)) for devices in chosen])
 
     def fill(
         self, bundles: Iterable[Bundle], allowed: Mask, bias: Floats | None = None
@@ -67,25 +67,25 @@ class Draft:
                     yield from self.put(bundle, row, share)
         return None
 
-    def reseat(self, allowed: Mask) -> Sliced[None]:
+    def rebalance(self, allowed: Mask) -> Sliced[None]:
         """Let each bundle in turn move to where the strategies would rather have it."""
-        for bundle, spots in self.spots.items():
-            for _ in range(len(spots)):
-                spot = spots.pop(0)
-                yield from self._move(bundle, spot, RELEASE)
+        for bundle, slots in self.slots.items():
+            for _ in range(len(slots)):
+                slot = slots.pop(0)
+                yield from self._move(bundle, slot, RELEASE)
                 self.problem.table.sync()
                 if (yield from self.fill([bundle], allowed)):
-                    yield from self.follow([(bundle, spot)])
+                    yield from self.apply([(bundle, slot)])
 
     def clear(self) -> Sliced[None]:
         """Take every bundle off again."""
-        for bundle, spots in self.spots.items():
-            while spots:
-                yield from self._move(bundle, spots.pop(), RELEASE)
+        for bundle, slots in self.slots.items():
+            while slots:
+                yield from self._move(bundle, slots.pop(), RELEASE)
         self.problem.table.sync()
 
-    def _move(self, bundle: Bundle, spot: Spot, sign: int) -> Sliced[None]:
-        row, devices = spot
+    def _move(self, bundle: Bundle, slot: RowSlot, sign: int) -> Sliced[None]:
+        row, devices = slot
         table = self.problem.table
         table.put(row, table.nodes[row].changed(bundle, devices, sign))
         self._load[row] -= sign

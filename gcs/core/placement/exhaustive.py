@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from gcs.core.placement.draft import Plan
+from gcs.core.placement.draft import Layout
 from gcs.core.placement.node import NodeCapacity, amount, total_needs
 from gcs.core.slicing import Budget, Sliced
 from gcs_common.model.quantities import GPU, UNIT
@@ -46,7 +46,7 @@ class _Stage(NamedTuple):
     before: int
 
 
-class _State(NamedTuple):
+class _NodeClass(NamedTuple):
     """All that matters about a node: nodes that agree in this are interchangeable."""
 
     free: int
@@ -70,14 +70,14 @@ class Solver:
         self._needs = [self._side_by_side(dict(bundle.resources)) for bundle in counts]
         self._guards = self._side_by_side(dict.fromkeys(self._totals, 1 << _FIELD - 1))
         self._device_loads: dict[int, list[_Load]] = {}
-        self._node_loads: dict[_State, list[_Load]] = {}
-        self._too_small: set[tuple[_State, ...]] = set()
+        self._node_loads: dict[_NodeClass, list[_Load]] = {}
+        self._too_small: set[tuple[_NodeClass, ...]] = set()
 
-    def solve(self, nodes: Mapping[int, NodeCapacity]) -> Sliced[Plan | None]:
+    def solve(self, nodes: Mapping[int, NodeCapacity]) -> Sliced[Layout | None]:
         """Place everything on the shortest prefix of `nodes`, by row, that can hold it."""
         states = {}
         for row, node in nodes.items():
-            states[row] = self._state(node)
+            states[row] = self._classify(node)
             yield from self._spend(len(self._bundles))
         if (together := tuple(sorted(states.values()))) in self._too_small:
             return None
@@ -94,20 +94,20 @@ class Solver:
                 useless.add(state)
                 stages.pop()
             if reached >> everything:
-                plan: Plan = []
+                layout: Layout = []
                 for place, selection in (yield from self._trace(stages, everything)):
-                    plan += yield from self._seat(place, nodes[place], selection)
-                return plan
+                    layout += yield from self._assign_devices(place, nodes[place], selection)
+                return layout
         self._too_small.add(together)
         return None
 
-    def _state(self, node: NodeCapacity) -> _State:
+    def _classify(self, node: NodeCapacity) -> _NodeClass:
         free = {name: min(node.free.get(name, 0), total) for name, total in self._totals.items()}
         kinds = tuple(kind for kind, bundle in enumerate(self._bundles) if node.holds(bundle))
         devices = tuple(sorted(node.devices)) if GPU in free else ()
-        return _State(self._side_by_side(free), devices, kinds)
+        return _NodeClass(self._side_by_side(free), devices, kinds)
 
-    def _list_loads(self, node: NodeCapacity, state: _State) -> Sliced[list[_Load]]:
+    def _list_loads(self, node: NodeCapacity, state: _NodeClass) -> Sliced[list[_Load]]:
         _, reached = yield from self._fill_devices(node)
         whole = node.devices.count(UNIT)
 
@@ -149,23 +149,23 @@ class Solver:
             reached.append(after)
         return stages, reached
 
-    def _seat(self, row: int, node: NodeCapacity, selection: int) -> Sliced[Plan]:
+    def _assign_devices(self, row: int, node: NodeCapacity, selection: int) -> Sliced[Layout]:
         """Choose the devices for a selection that the node holds."""
         digits = list(self._digits(selection))
-        plan: Plan = []
+        layout: Layout = []
         whole = [device for device, free in enumerate(node.devices) if free == UNIT]
         if fractions := sum(digits[kind] * self._strides[kind] for kind in self._fractions):
             stages, _ = yield from self._fill_devices(node)
             for device, share in (yield from self._trace(stages, fractions)):
                 whole = [other for other in whole if other != device]
                 for bundle, count in zip(self._bundles, self._digits(share), strict=True):
-                    plan += [(bundle, (row, (device,)))] * count
+                    layout += [(bundle, (row, (device,)))] * count
         for kind, (bundle, count) in enumerate(zip(self._bundles, digits, strict=True)):
             width = self._gpus[kind] // UNIT
             for _ in range(0 if kind in self._fractions else count):
-                plan.append((bundle, (row, tuple(whole[:width]))))
+                layout.append((bundle, (row, tuple(whole[:width]))))
                 del whole[:width]
-        return plan
+        return layout
 
     def _loads(
         self,

@@ -62,7 +62,7 @@ def lay_out(
     if not len(rows):
         return None
     if count == 1 and problem.load is None and not problem.domains:
-        # No strategy has anything to say.
+        # Every strategy places a single bundle alike.
         return [(rows.item(_row_costs(problem, bundle, rows, bias).argmin()), 1)]
     _, rooms, total = _room_in(problem, bundle, count, rows)
     if total < count:
@@ -111,7 +111,7 @@ def _parents(problem: Problem, depth: int, rows: Ints) -> Ints:
 
 
 def _domain_costs(problem: Problem, depth: int, count: int, room: Room, below: Floats) -> Floats:
-    """Prefer the domains in which the next level can best have its way."""
+    """Prefer the domains in which the next level's strategy can best be met."""
     own, children = room.by_depth[depth - 1 : depth + 1]
     parents = _parents(problem, depth + 1, room.rows)
     cheapest = fold(np.minimum, np.where(children > 0, below, np.inf), parents, len(own), np.inf)

@@ -9,7 +9,7 @@ from gcs.core.placement.draft import Draft
 from gcs.core.slicing import Sliced
 from gcs_common.model.requirements import Bundle
 
-_NOBODY = -1
+_UNOWNED = -1
 
 
 def match(draft: Draft, bundles: list[Bundle], depth: int, allowed: Mask) -> Sliced[None]:
@@ -31,7 +31,7 @@ class _Matching:
         self._bundles = bundles
         self._of_row, size = problem.domain_of(depth)
         self._allowed = problem.compatible(allowed) & ~problem.occupied(depth)
-        self._owner = np.full(size, _NOBODY)
+        self._owner = np.full(size, _UNOWNED)
         self._stuck = np.zeros(len(bundles), np.bool_)
         """Kinds from which no path leads to a vacant domain. That never changes again."""
 
@@ -46,7 +46,7 @@ class _Matching:
             kind = queue.popleft()
             domains = yield from self._domains(kind)
             owners = owner[domains]
-            if len(vacant := domains[owners == _NOBODY]):
+            if len(vacant := domains[owners == _UNOWNED]):
                 path = [(kind, vacant)]
                 while kind != start:
                     pusher, wanted = pushed_by[kind]

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from gcs.core.placement.arrays import Floats, Ints, Mask, ascending, fold
-from gcs.core.placement.draft import Draft, Spot
+from gcs.core.placement.draft import Draft, RowSlot
 from gcs.core.placement.exhaustive import MOST_SELECTIONS, Solver, selections
 from gcs.core.placement.matching import match
 from gcs.core.placement.node import NodeCapacity, total_needs
@@ -28,12 +28,9 @@ _DEEPEST_BRANCH = 64
 _LOOKAHEAD_RESOURCES = 8
 
 
-def place_mixed(problem: Problem) -> Sliced[dict[Bundle, list[Spot]] | None]:
-    """Find spots for the problem's bundles; None if there are none. May raise `OutOfSteps`."""
-    return _Mixed(problem).place()
+class MixedSearch:
+    """The search for a problem that has more than one kind of bundle."""
 
-
-class _Mixed:
     def __init__(self, problem: Problem) -> None:
         self._repairing = problem.load is not None
         self._problem = problem
@@ -44,26 +41,27 @@ class _Mixed:
         self._order: list[Bundle] = []
         """The bundles, from the one that has least room."""
         self._allowed = problem.compatible(problem.allowed)
-        self._unsure = False
+        self._inconclusive = False
         self._catalog_version = problem.table.catalog.version
         self._strict_depth = problem.leading(STRICT_PACK)
         self._packed_depth = problem.leading(STRICT_PACK, PACK)
 
-    def place(self) -> Sliced[dict[Bundle, list[Spot]] | None]:
-        if not (yield from self._survey()):
+    def place(self) -> Sliced[dict[Bundle, list[RowSlot]] | None]:
+        """Find slots for the bundles; None if there are none. May raise `OutOfSteps`."""
+        if not (yield from self._prefilter()):
             return None
         # PACK is at its best if a single node or domain holds everything.
         for depth in range(0 if self._repairing else self._packed_depth, self._strict_depth, -1):
-            for allowed in islice((yield from self._enclosures(depth)), _NEATER_TRIES):
+            for allowed in islice((yield from self._roomy_domains(depth)), _NEATER_TRIES):
                 if (yield from (self._solve if self._quick else self._greedy)(allowed)):
-                    return self._draft.spots
-        for tried, allowed in enumerate((yield from self._enclosures(self._strict_depth))):
+                    return self._draft.slots
+        for tried, allowed in enumerate((yield from self._roomy_domains(self._strict_depth))):
             if tried and (yield from self._ruled_out(allowed)):
                 continue
             if (yield from self._solve(allowed)):
-                return self._draft.spots
+                return self._draft.slots
         # Labels are read from the live catalog, so a node that left may have misled the search.
-        if self._unsure or self._problem.table.catalog.version != self._catalog_version:
+        if self._inconclusive or self._problem.table.catalog.version != self._catalog_version:
             raise OutOfSteps
         return None
 
@@ -84,7 +82,7 @@ class _Mixed:
             return False
         return (yield from self._solver.solve(self._nodes(rows.tolist()))) is None
 
-    def _survey(self) -> Sliced[bool]:
+    def _prefilter(self) -> Sliced[bool]:
         """Order the bundles, drop the rows that suit none, and say whether each kind fits alone."""
         problem, table = self._problem, self._problem.table
         useful = np.zeros_like(self._allowed)
@@ -101,7 +99,7 @@ class _Mixed:
         self._order = sorted(room, key=room.__getitem__)
         return True
 
-    def _enclosures(self, depth: int) -> Sliced[Iterator[Mask]]:
+    def _roomy_domains(self, depth: int) -> Sliced[Iterator[Mask]]:
         """The domains at a depth that have enough in sum for everything, the tightest first."""
         problem, table, allowed = self._problem, self._problem.table, self._allowed
         of_row, size = problem.domain_of(depth)
@@ -144,12 +142,12 @@ class _Mixed:
         if STRICT_SPREAD in strategies:
             yield from match(self._draft, self._order, strategies.index(STRICT_SPREAD) + 1, allowed)
         else:
-            yield from self._thorough(allowed)
+            yield from self._exhaust(allowed)
         if any(map(self._draft.missing, self._order)):
             yield from self._draft.clear()
             return False
         if len(strategies) > 1 or SPREAD in strategies:
-            yield from self._draft.reseat(allowed)
+            yield from self._draft.rebalance(allowed)
         return True
 
     def _widest(self, allowed: Mask) -> Sliced[bool]:
@@ -162,8 +160,7 @@ class _Mixed:
         if self._problem.strategies[-1] != PACK or np.count_nonzero(allowed) == 1:
             return (yield from self._complete(self._order, allowed))
         # All but the last go where there is most room for the others to follow.
-        if (yield from self._draft.fill(self._order[:-1], allowed, -self._roominess())):
-            yield from self._draft.clear()
+        if not (yield from self._complete(self._order[:-1], allowed, -self._roominess())):
             return False
         if not (yield from self._complete(self._order, allowed)):
             return False
@@ -171,8 +168,11 @@ class _Mixed:
             yield from self._tighten()
         return True
 
-    def _complete(self, order: list[Bundle], allowed: Mask) -> Sliced[bool]:
-        if (yield from self._draft.fill(order, allowed)) is None:
+    def _complete(
+        self, order: list[Bundle], allowed: Mask, bias: Floats | None = None
+    ) -> Sliced[bool]:
+        """Add these bundles to the draft, or else empty it."""
+        if (yield from self._draft.fill(order, allowed, bias)) is None:
             return True
         yield from self._draft.clear()
         return False
@@ -180,8 +180,8 @@ class _Mixed:
     def _tighten(self) -> Sliced[None]:
         """Rearrange a finished draft on the nodes that it uses, if that spares one of them."""
         draft, table = self._draft, self._problem.table
-        plan = draft.plan()
-        rows = dict.fromkeys(row for _, (row, _) in plan)
+        layout = draft.layout()
+        rows = dict.fromkeys(row for _, (row, _) in layout)
         if len(rows) < 3 or self._repairing:
             return
         yield from draft.clear()
@@ -189,11 +189,11 @@ class _Mixed:
         fewer = sorted(rows, key=lambda row: -roominess[row])[:-1]
         if all(table.free(name)[fewer].sum() >= total for name, total in self._totals.items()):
             with suppress(OutOfSteps):
-                plan = (yield from self._solver.solve(self._nodes(fewer))) or plan
-        yield from draft.follow(plan)
+                layout = (yield from self._solver.solve(self._nodes(fewer))) or layout
+        yield from draft.apply(layout)
 
     def _strict_choices(self, allowed: Mask) -> Iterator[Mask] | None:
-        """The ways to run_to_end one more STRICT_PACK beneath a SPREAD; None if all are settled."""
+        """The ways to settle one more STRICT_PACK beneath a SPREAD; None if all are settled."""
         problem = self._problem
         for depth, strategy in enumerate(problem.strategies):
             if strategy == STRICT_PACK and depth > self._strict_depth:
@@ -206,7 +206,7 @@ class _Mixed:
                     return _each_of(siblings, child, allowed, elsewhere)
         return None
 
-    def _thorough(self, allowed: Mask) -> Sliced[None]:
+    def _exhaust(self, allowed: Mask) -> Sliced[None]:
         """Fill the draft if the bundles fit these rows in any way at all."""
         problem, table = self._problem, self._problem.table
         hosts = {}
@@ -216,10 +216,8 @@ class _Mixed:
                 yield
         # A bundle with as many nodes as there are bundles finds one free, so it can wait.
         order = sorted(hosts, key=hosts.__getitem__)
-        scarce, left = (
-            {bundle: self._counts[bundle] for bundle in order},
-            sum(self._counts.values()),
-        )
+        scarce = {bundle: self._counts[bundle] for bundle in order}
+        left = sum(self._counts.values())
         while scarce and hosts[next(reversed(scarce))] >= left:
             left -= scarce.popitem()[1]
         if selections(scarce) > MOST_SELECTIONS:
@@ -229,14 +227,13 @@ class _Mixed:
         for bundle in scarce:
             useful[table.fitting(bundle, allowed)] = True
         rows = useful.nonzero()[0]
-        merit = self._roominess() + 2 * _LOOKAHEAD_RESOURCES * problem.occupied(
-            len(problem.strategies)
-        )
+        in_use = problem.occupied(len(problem.strategies))
+        merit = self._roominess() + 2 * _LOOKAHEAD_RESOURCES * in_use
         rows = rows[(-merit[rows]).argsort(kind="stable")]
         solver = Solver(scarce, problem.budget)
-        plan = (yield from solver.solve(self._nodes(rows.tolist()))) if scarce else []
-        if plan is not None:
-            yield from self._draft.follow(plan)
+        layout = (yield from solver.solve(self._nodes(rows.tolist()))) if scarce else []
+        if layout is not None:
+            yield from self._draft.apply(layout)
             yield from self._draft.fill(order, allowed)
 
     def _reorder(self, allowed: Mask) -> Sliced[None]:
@@ -251,7 +248,7 @@ class _Mixed:
             yield from self._draft.clear()
             order = [misfit, *(bundle for bundle in order if bundle is not misfit)]
         else:
-            self._unsure = True
+            self._inconclusive = True
         problem.strategies = strategies
 
     def _roominess(self) -> Floats:

@@ -71,7 +71,7 @@ class NodeCapacity:
 TAKE = -1
 RELEASE = 1
 VACANT = NodeCapacity("", {}, {}, ())
-"""Stands in the rows that no node has."""
+"""Fills the rows that no node has."""
 
 
 def amount(bundle: Bundle, resource: str) -> int:

@@ -16,8 +16,8 @@ import numpy as np
 
 from gcs.core.placement.arrays import Floats, Ints, remember
 from gcs.core.placement.node import amount
-from gcs.core.placement.table import Table
-from gcs.core.placement.workload import HOST, STEP, Workload
+from gcs.core.placement.profile import HOST, STEP, DemandProfile
+from gcs.core.placement.table import CapacityTable
 from gcs_common.model.labels import Selector
 from gcs_common.model.quantities import GPU, UNIT
 from gcs_common.model.requirements import Bundle, Option
@@ -30,7 +30,7 @@ _TIGHTEST_DEVICE = 0.002
 _FULLEST_NODE = 3e-4 / (UNIT << 10)
 
 _MOST_CONTENTION = 10.0
-_LESSON_EVERY = 4096
+_REFIT_EVERY = 4096
 _CACHED_AMOUNTS = 256
 _CACHED_FROM_ROWS = 128
 
@@ -44,12 +44,12 @@ _OVERDRAWN = np.full(UNIT, 2.0)
 class Packing:
     """The packing policy of one cluster. Its caches never change an answer."""
 
-    def __init__(self, table: Table, blank: Table) -> None:
+    def __init__(self, table: CapacityTable, blank: CapacityTable) -> None:
         self._table = table
         self._blank = blank
-        self._workload = Workload()
+        self._profile = DemandProfile()
         self._gpu_options = 0
-        self._next_lesson = 1
+        self._next_refit = 1
         self._waste: Floats = np.concatenate((_LOOSENESS, _OVERDRAWN))
         self._idle_worth: Floats = np.zeros(0)
         self._gpu_per_host: list[float] = []
@@ -59,16 +59,16 @@ class Packing:
         self._cache: dict[int, tuple[int, Floats]] = {}
 
     def observe(self, option: Option) -> None:
-        """Count an option's bundles, and at growing intervals draw conclusions from the counts."""
-        before = self._workload.gpu
+        """Count an option's bundles, and at growing intervals fit the costs to the counts."""
+        before = self._profile.gpu
         for bundle, count in Counter(option.bundles).items():
-            self._workload.add(bundle, count)
-        self._gpu_options += self._workload.gpu > before
-        if self._gpu_options == self._next_lesson:
-            self._next_lesson += min(self._next_lesson, _LESSON_EVERY)
-            self._learn()
-            if self._gpu_options >= _LESSON_EVERY:
-                self._workload.fade()
+            self._profile.add(bundle, count)
+        self._gpu_options += self._profile.gpu > before
+        if self._gpu_options == self._next_refit:
+            self._next_refit += min(self._next_refit, _REFIT_EVERY)
+            self._refit()
+            if self._gpu_options >= _REFIT_EVERY:
+                self._profile.fade()
 
     def costs(self, bundle: Bundle, rows: Ints) -> Floats:
         """The cost of each of these rows for the bundle, in GPUs, as a new array."""
@@ -99,19 +99,19 @@ class Packing:
             chosen += [(device,)] * min(free[device] // gpu, count - len(chosen))
         return chosen
 
-    def _learn(self) -> None:
-        workload, blank = self._workload, self._blank
-        waste = workload.device_waste().repeat(STEP)[: UNIT + 1] + _LOOSENESS
+    def _refit(self) -> None:
+        profile, blank = self._profile, self._blank
+        waste = profile.device_waste().repeat(STEP)[: UNIT + 1] + _LOOSENESS
         self._waste = np.concatenate((waste, _OVERDRAWN))
-        self._idle_worth = _IDLE_NODE * workload.idle_worth()
-        self._selectors = workload.selector_shares()
+        self._idle_worth = _IDLE_NODE * profile.idle_worth()
+        self._selectors = profile.selector_shares()
         self._gpu_per_host = []
         for name in HOST:
             # Bundles without a GPU compete only as far as there are no other nodes for them.
             total = blank.free(name)
             exposed = float(total[blank.free(GPU) > 0].sum() / max(total.sum(), 1))
-            demand = workload.beside_gpu[name] + exposed * workload.without_gpu[name]
-            self._gpu_per_host.append(workload.gpu / demand if workload.beside_gpu[name] else 0)
+            demand = profile.beside_gpu[name] + exposed * profile.without_gpu[name]
+            self._gpu_per_host.append(profile.gpu / demand if profile.beside_gpu[name] else 0)
         self._cache.clear()
         self._catalog_version = -1
 

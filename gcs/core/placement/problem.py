@@ -1,4 +1,4 @@
-"""One question put to the cluster: the bundles to place, and the nodes as it sees them."""
+"""The input of one search: the bundles to place, and its own view of the nodes."""
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
@@ -51,6 +51,8 @@ class Problem:
         self.budget = Budget(budget)
         self.table = cluster.blank if empty else cluster.table
         self.strategies = effective_strategies(option)
+        self.slots = list(fixed) or [None] * len(option.bundles)
+        """One entry for each bundle. A search that succeeds fills in the missing ones."""
         self.wanted: dict[Bundle, list[int]] = {}
         """The indexes to place, for each distinct bundle."""
         for index, bundle in enumerate(option.bundles):
@@ -118,7 +120,7 @@ class Problem:
         return load[self.domain_of(depth)[0]] > 0
 
 
-def pose(
+def build_problem(
     cluster: Cluster,
     option: Option,
     fixed: Sequence[Slot | None],
@@ -145,9 +147,9 @@ def pose(
     if changes:
         problem.detach()
         table = problem.table
-        for bundle, slot, sign, row in [
-            (*change, rows.get(change[1].node_id)) for change in changes
-        ]:
+        # The rows are looked up before any pause, during which a node could give up its row.
+        located = [(bundle, slot, sign, rows.get(slot.node_id)) for bundle, slot, sign in changes]
+        for bundle, slot, sign, row in located:
             if row is not None:
                 table.put(row, table.nodes[row].changed(bundle, slot.devices, sign))
             if problem.budget.spend(1):

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.draft import Spot
+from gcs.core.placement.draft import RowSlot
 from gcs.core.placement.identical import lay_out
-from gcs.core.placement.mixed import place_mixed
+from gcs.core.placement.mixed import MixedSearch
 from gcs.core.placement.node import Slot, amount
 from gcs.core.placement.pools import pools_for, rows_of
-from gcs.core.placement.problem import Problem, pose
+from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import GPU
@@ -61,15 +61,16 @@ def search(
     excluded: ids of nodes that take no new bundle.
     budget: the steps, of a few microseconds, after which a hard case is `Undecided`.
     """
+    fixed = tuple(fixed)
     if POOL not in cluster.catalog.labels:
-        problem = yield from pose(cluster, option, tuple(fixed), freed, empty, excluded, budget)
-        return (yield from _solve(problem, list(fixed) or [None] * len(option.bundles)))
+        problem = yield from build_problem(cluster, option, fixed, freed, empty, excluded, budget)
+        return (yield from _solve(problem))
     outcome: Outcome = NoFit()
-    fixed, freed = tuple(fixed), list(freed)
+    freed = list(freed)
     for pool in pools_for(cluster.catalog, fixed):
-        problem = yield from pose(cluster, option, fixed, freed, empty, excluded, budget)
+        problem = yield from build_problem(cluster, option, fixed, freed, empty, excluded, budget)
         problem.allowed = problem.allowed & rows_of(cluster.catalog, pool)[: len(problem.allowed)]
-        match (yield from _solve(problem, list(fixed) or [None] * len(option.bundles))):
+        match (yield from _solve(problem)):
             case Found() as found:
                 return found
             case Undecided():
@@ -77,15 +78,15 @@ def search(
     return outcome
 
 
-def _solve(problem: Problem, slots: list[Slot | None]) -> Search:
+def _solve(problem: Problem) -> Search:
     try:
-        placed = yield from (_mixed if len(problem.wanted) > 1 else _identical)(problem, slots)
+        placed = yield from (_mixed if len(problem.wanted) > 1 else _identical)(problem)
     except OutOfSteps:
         return Undecided()
-    return Found(cast("tuple[Slot, ...]", tuple(slots))) if placed else NoFit()
+    return Found(cast("tuple[Slot, ...]", tuple(problem.slots))) if placed else NoFit()
 
 
-def _identical(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
+def _identical(problem: Problem) -> Sliced[bool]:
     for bundle, indexes in problem.wanted.items():
         shares = yield from lay_out(problem, bundle, len(indexes), problem.allowed)
         if shares is None:
@@ -97,28 +98,29 @@ def _identical(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
             if (like := (node.devices, share)) not in chosen:
                 chosen[like] = problem.packing.devices(node.devices, gpu, share)
             for devices in chosen[like]:
-                slots[next(upcoming)] = Slot(node.id, devices)
+                problem.slots[next(upcoming)] = Slot(node.id, devices)
             if problem.budget.spend(1 + share // 8):
                 problem.detach()
                 yield
     return True
 
 
-def _mixed(problem: Problem, slots: list[Slot | None]) -> Sliced[bool]:
-    spots = yield from place_mixed(problem)
-    if spots is None:
+def _mixed(problem: Problem) -> Sliced[bool]:
+    layout = yield from MixedSearch(problem).place()
+    if layout is None:
         return False
-    # Domains are ranked as they first appear, and each kind's indexes follow those ranks, so that
-    # consecutive indexes are neighbours across kinds too.
-    ranks: dict[tuple[int, int], int] = {}
+    # Domains are numbered as they first appear, and each kind's indexes follow those numbers, so
+    # that consecutive indexes are neighbours across kinds too.
+    numbers: dict[tuple[int, int], int] = {}
 
-    def position(spot: Spot) -> list[int]:
-        path = [*(domains.of_row.item(spot[0]) for domains in problem.domains), spot[0]]
-        return [ranks.setdefault(domain, len(ranks)) for domain in enumerate(path)]
+    def position(slot: RowSlot) -> list[int]:
+        path = [*(domains.of_row.item(slot[0]) for domains in problem.domains), slot[0]]
+        return [numbers.setdefault(domain, len(numbers)) for domain in enumerate(path)]
 
     for bundle, indexes in problem.wanted.items():
-        for index, (row, devices) in zip(indexes, sorted(spots[bundle], key=position), strict=True):
-            slots[index] = Slot(problem.table.nodes[row].id, devices)
+        in_order = sorted(layout[bundle], key=position)
+        for index, (row, devices) in zip(indexes, in_order, strict=True):
+            problem.slots[index] = Slot(problem.table.nodes[row].id, devices)
         if problem.budget.spend(len(indexes)):
             yield
     return True

@@ -15,7 +15,7 @@ from gcs_common.model.requirements import Bundle
 _CACHED_RESOURCES = 64
 
 
-class Table:
+class CapacityTable:
     """`nodes` is the truth; the arrays follow it at each `sync`.
 
     gpu_room: see `NodeCapacity.gpu_room`.
@@ -43,7 +43,7 @@ class Table:
         self.slack: Ints = grid[5]
         self.stamp: Ints = grid[6]
 
-    def seat(self, row: int, node: NodeCapacity) -> None:
+    def set_node(self, row: int, node: NodeCapacity) -> None:
         """Give a row to a node that has joined, or to `VACANT`."""
         if row >= len(self.nodes):
             size = self.catalog.size
@@ -67,7 +67,7 @@ class Table:
         for _ in range(min(limit or len(self.stale), len(self.stale))):
             self._write(self.stale.popitem()[0])
 
-    def fork(self, resources: Container[str]) -> "Table":
+    def fork(self, resources: Container[str]) -> "CapacityTable":
         """An independent copy, in which `resources` will be looked up."""
         fork = copy(self)
         fork.nodes = self.nodes.copy()

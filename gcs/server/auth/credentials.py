@@ -33,7 +33,7 @@ _RETRY_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
-class Published(local.Credentials):
+class PublishedCredentials(local.Credentials):
     """A daemon's credentials, and its file of joining commands if others can reach it."""
 
     join_file: Path | None = None
@@ -47,7 +47,7 @@ class CredentialFiles:
         self._identity = identity
         self._address = address
 
-    def publish(self) -> Published:
+    def publish(self) -> PublishedCredentials:
         """Write the files, with a new token in place of any that is missing or revoked."""
         address = self._address
         own = address._replace(host=LOOPBACK_OF.get(address.host, address.host))
@@ -55,14 +55,16 @@ class CredentialFiles:
         self._data.write(local.CREDENTIALS_FILE, credentials.encode())
         self._data.write(local.AUTHORITY_FILE, self._identity.token("").root_pem)
         if not (host := public_host(address)):
-            return Published(credentials.address, credentials.token)
+            return PublishedCredentials(credentials.address, credentials.token)
         commands = _JOIN.format(
             address=shlex.quote(str(address._replace(host=host))),
             node=self._token(_JOIN_FILE, Role.NODE),
             user=self._token(_JOIN_FILE, Role.USER, DEFAULT_NAMESPACE),
         )
         self._data.write(_JOIN_FILE, commands.encode())
-        return Published(credentials.address, credentials.token, self._data.path / _JOIN_FILE)
+        return PublishedCredentials(
+            credentials.address, credentials.token, self._data.path / _JOIN_FILE
+        )
 
     async def maintain(self) -> None:
         """Publish again whenever a token that some daemon made for itself is revoked."""

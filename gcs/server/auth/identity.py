@@ -30,12 +30,12 @@ class Identity:
             )
             # Of daemons that start together, all take the identity of the first.
             store.insert(Table.CLUSTER, 0, new.SerializeToString())
-        self._record = ClusterIdentity.FromString(store.read(Table.CLUSTER)[0][1])
-        self.cluster_id = self._record.cluster_id
-        self.restored_term = self._record.restored_term
-        self.authority = Authority(self._record.authority_certificate, self._record.authority_key)
-        self._secret_key = self._record.secret_key
-        self.tokens = Tokens(store, self._secret_key)
+        record = ClusterIdentity.FromString(store.read(Table.CLUSTER)[0][1])
+        self.cluster_id = record.cluster_id
+        self.restored_term = record.restored_term
+        self.authority = Authority(record.authority_certificate, record.authority_key)
+        self._secret_key = record.secret_key
+        self.tokens = Tokens(store, self._sign)
         self.group_secret = lru_cache(maxsize=1024)(self._group_secret)
         """The secret of a group. It is derived, so no record holds it."""
 
@@ -44,8 +44,11 @@ class Identity:
         return Token(secret, self.authority.certificate)
 
     def proof(self, claim: str) -> str:
-        """What only this cluster can derive from a text."""
-        return hmac.digest(self._secret_key, claim.encode(), "sha256")[:20].hex()
+        """A signature of a text, which only this cluster can make."""
+        return self._sign(claim)[:20].hex()
+
+    def _sign(self, text: str) -> bytes:
+        return hmac.digest(self._secret_key, text.encode(), "sha256")
 
     def _group_secret(self, group_id: str) -> str:
         return f"{GROUP_PREFIX}{group_id}:{self.proof(group_id)}"

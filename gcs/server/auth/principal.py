@@ -36,7 +36,7 @@ class Principal:
     group_id: str | None = None
     """The only group that it may see, if there is one."""
     seed: bytes = field(default=b"", repr=False)
-    """Known only once the token has been presented. See `Tokens.create`."""
+    """Known only once the token has been presented. See `tokens.secret_of`."""
     revoked: bool = False
 
     def __str__(self) -> str:

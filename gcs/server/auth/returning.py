@@ -1,8 +1,8 @@
 """Lets agents back in after a restore, which voids the tokens that they were started with.
 
 Restarting an agent with a new token would end its work. So each gets a secret when it enrolls,
-which is good for that agent alone, and only once the cluster has been restored since. It
-leads no further than the quarantine.
+which is good for that agent alone, and only once the cluster has been restored since. An agent
+that presents it is put in quarantine.
 """
 
 import hmac
@@ -11,7 +11,7 @@ import time
 
 from gcs.server.auth.identity import Identity
 from gcs.server.auth.principal import Principal
-from gcs.server.auth.tokens import Entry, Tokens, new_token_id
+from gcs.server.auth.tokens import TokenEntry, Tokens, new_token_id
 from gcs_common.model.errors import PermissionDenied
 from gcs_protos.v1.storage_pb2 import StoredToken
 from gcs_protos.v1.token_service_pb2 import TokenInfo
@@ -56,7 +56,7 @@ def recognise(identity: Identity, secret: str) -> Principal | None:
     return ReturningAgent(entry.principal, agent_id)
 
 
-def returning_entry(tokens: Tokens) -> Entry | None:
+def returning_entry(tokens: Tokens) -> TokenEntry | None:
     """The token that a restore made, and not one to which an admin has since given its name."""
     entry = tokens.named(TOKEN_NAME)
     return None if entry is None or entry.stored.info.created_by else entry

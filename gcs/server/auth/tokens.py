@@ -4,10 +4,11 @@ import asyncio
 import hmac
 import secrets
 import socket
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gcs.server.auth.principal import Principal, Role
-from gcs.server.engine import clock
 from gcs.store import Store, Table
 from gcs_common.model import limits
 from gcs_common.model.errors import AlreadyExists, NotFound, quote
@@ -18,8 +19,8 @@ from gcs_protos.v1.token_service_pb2 import TokenInfo
 _SECRET_BYTES = 20
 
 
-class Entry(NamedTuple):
-    """A token that is good."""
+class TokenEntry(NamedTuple):
+    """A token that has not been revoked."""
 
     stored: StoredToken
     principal: Principal
@@ -31,20 +32,20 @@ class Entry(NamedTuple):
 
 
 class Tokens:
-    """Outlives terms, as do the connections that its principals stand for."""
+    """Is kept from one term to the next, since open connections hold its principals."""
 
-    def __init__(self, store: Store, secret_key: bytes) -> None:
+    def __init__(self, store: Store, sign: Callable[[str], bytes]) -> None:
         self._store = store
-        self._secret_key = secret_key
-        self._by_digest: dict[bytes, Entry] = {}
-        self._by_name: dict[str, Entry] = {}
+        self._sign = sign
+        self._by_digest: dict[bytes, TokenEntry] = {}
+        self._by_name: dict[str, TokenEntry] = {}
         self._looked_up: set[bytes] = set()
         self.own_revoked = asyncio.Event()
         """Set when a token that a daemon made for itself is revoked."""
         self.load()
 
     def load(self) -> None:
-        """Take the store's word for which tokens there are."""
+        """Read the tokens from the store. Those that it no longer has are revoked."""
         rows = self._store.read(Table.TOKENS)
         stored = {token.digest: token for token in (StoredToken.FromString(r) for _, r in rows)}
         for gone in self._by_digest.keys() - stored.keys():
@@ -60,18 +61,16 @@ class Tokens:
         hashed = digest(secret)
         unknown = hashed not in self._by_digest and hashed not in self._looked_up
         if unknown and self._is_sealed(secret):
-            # A standby stores its own token behind the leader's back.
+            # A standby writes its own token straight to the store, so the leader has to look.
             self.load()
             self._looked_up.add(hashed)
         if (entry := self._by_digest.get(hashed)) is None:
             return None
         if not entry.principal.seed:
-            entry.principal.seed = hmac.digest(
-                self._secret_key, f"seed:{secret}".encode(), "sha256"
-            )
+            entry.principal.seed = self._sign(f"seed:{secret}")
         return entry.principal
 
-    def named(self, name: str) -> Entry | None:
+    def named(self, name: str) -> TokenEntry | None:
         """The token with a name."""
         return self._by_name.get(name)
 
@@ -80,7 +79,7 @@ class Tokens:
         infos = (entry.stored.info for entry in self._by_name.values())
         return sorted(infos, key=lambda info: info.create_time)
 
-    def create(self, info: TokenInfo, creator: Principal) -> Entry:
+    def create(self, info: TokenInfo, creator: Principal, now: float) -> TokenEntry:
         """Add a token, which the caller stores. `secret_of` tells its secret."""
         if info.name in self._by_name:
             raise AlreadyExists(f"name: a token is already named {quote(info.name)}")
@@ -88,7 +87,7 @@ class Tokens:
         token_id = new_token_id()
         stored = StoredToken(info=info, digest=digest(secret_of(token_id, creator)))
         stored.info.MergeFrom(
-            TokenInfo(token_id=token_id, create_time=clock.now(), created_by=creator.name)
+            TokenInfo(token_id=token_id, create_time=now, created_by=creator.name)
         )
         return self._add(stored)
 
@@ -98,7 +97,7 @@ class Tokens:
             return entry.stored.info
         raise NotFound("the token was created, and has been revoked since")
 
-    def revoke(self, name: str) -> Entry:
+    def revoke(self, name: str) -> TokenEntry:
         """Void a token, which the caller deletes from the store."""
         if (entry := self._by_name.get(name)) is None:
             raise NotFound(f"no token is named {quote(name)}")
@@ -113,7 +112,7 @@ class Tokens:
             name=f"{role.name.lower()}-{token_id[:6]}@{socket.gethostname()}",
             role=TokenInfo.Role.Value(role.name),
             namespace=namespace,
-            create_time=clock.now(),
+            create_time=time.time(),
         )
         stored = StoredToken(info=info, digest=digest(secret))
         self._store.insert(Table.TOKENS, int(token_id, 16), stored.SerializeToString())
@@ -122,19 +121,21 @@ class Tokens:
 
     def _seal(self, random: str) -> str:
         """Mark a secret as a daemon's own, so that a wrong one costs no read of the store."""
-        seal = hmac.digest(self._secret_key, f"own:{random}".encode(), "sha256")[:8]
+        seal = self._sign(f"own:{random}")[:8]
         return f"{random}_{seal.hex()}"
 
     def _is_sealed(self, secret: str) -> bool:
         return hmac.compare_digest(secret.encode(), self._seal(secret.partition("_")[0]).encode())
 
-    def _add(self, stored: StoredToken) -> Entry:
+    def _add(self, stored: StoredToken) -> TokenEntry:
         info = stored.info
         principal = Principal(info.name, Role(info.role), info.token_id, info.namespace or None)
-        entry = self._by_digest[stored.digest] = self._by_name[info.name] = Entry(stored, principal)
+        entry = self._by_digest[stored.digest] = self._by_name[info.name] = TokenEntry(
+            stored, principal
+        )
         return entry
 
-    def _forget(self, entry: Entry) -> None:
+    def _forget(self, entry: TokenEntry) -> None:
         del self._by_digest[entry.stored.digest], self._by_name[entry.principal.name]
         entry.principal.revoked = True
         if not entry.stored.info.created_by:

@@ -40,7 +40,7 @@ class Quarantine:
         self, call: Call, request: AttachAgentRequest, attach: Event, listen: Callable[[], object]
     ) -> Reply | None:
         """Attach an agent, or only listen to it if it has yet to be released."""
-        if not (self._holds(call.principal) or self._predates_restore(request)):
+        if not (self._is_quarantined(call.principal) or self._predates_restore(request)):
             return attach()
         nodes = _node_ids(request)
         for node_id in nodes:
@@ -55,7 +55,7 @@ class Quarantine:
 
     def check_may_add_nodes(self, principal: Principal, agent_id: str) -> None:
         """Refuse an agent in quarantine, and have it attach again so that its nodes are listed."""
-        if self._holds(principal):
+        if self._is_quarantined(principal):
             error = FailedPrecondition("the agent is in quarantine, and may add no node")
             for call in [c for c, held in self._waiting.items() if held.agent_id == agent_id]:
                 call.fail(error)
@@ -96,7 +96,7 @@ class Quarantine:
             call.fail(FailedPrecondition("the agent was released, and is to attach again"))
         self._state.put(Table.TOKENS, entry.key, entry.stored.SerializeToString())
 
-    def _holds(self, principal: Principal) -> bool:
+    def _is_quarantined(self, principal: Principal) -> bool:
         return isinstance(principal, ReturningAgent) and principal.agent_id not in self._released
 
     def _predates_restore(self, request: AttachAgentRequest) -> bool:
@@ -115,8 +115,8 @@ class Quarantine:
             node_id, known = spec.node_id, spec.node_id in self._scheduler.node_ids
             nodes[node_id] = QuarantinedNode(node_id=node_id, hostname=spec.hostname, known=known)
             if known:
-                holdings = self._scheduler.holdings(node_id)
-                recorded.update((node_id, held.placement_group_id, held.epoch) for held in holdings)
+                assignments = self._scheduler.holdings(node_id)
+                recorded.update((node_id, a.placement_group_id, a.epoch) for a in assignments)
         for held in request.holdings:
             node = nodes.get(held.node_id)
             if node and (held.node_id, held.placement_group_id, held.epoch) not in recorded:

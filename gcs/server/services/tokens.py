@@ -9,7 +9,7 @@ from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.auth.principal import Principal
 from gcs.server.auth.tokens import secret_of
-from gcs.server.engine import pages
+from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs.store import Table
@@ -39,7 +39,7 @@ class TokenService(Observer):
         wanted = _parse_token(request)
 
         def create() -> list[str]:
-            entry = self._tokens.create(wanted, call.principal)
+            entry = self._tokens.create(wanted, call.principal, clock.now())
             self._state.put(Table.TOKENS, entry.key, entry.stored.SerializeToString())
             return [entry.principal.token_id]
 
@@ -76,7 +76,7 @@ class TokenService(Observer):
     def committed(self, commit: Commit) -> None:
         if self._revoking:
             self._revoking = False
-            # A timer runs after this turn's replies have left, so a token can revoke itself.
+            # A timer runs after this commit's replies have been sent, so a token can revoke itself.
             asyncio.get_running_loop().call_later(0, self._dismiss)
 
     def _dismiss(self) -> None:

@@ -14,10 +14,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
 
-from gcs.rpc import KeyPair
+from gcs.rpc import KeyPair, Router
 from gcs.server.auth.certificates import Certificates
-from gcs.server.auth.principal import Role
-from gcs.server.election import Succession
+from gcs.server.auth.principal import Principal, Role
 from gcs.server.telemetry.metrics import Metrics
 from gcs_common.model.errors import FailedPrecondition, GcsError, Unauthenticated
 from gcs_common.transport.trust import DAEMON_NAME, Address
@@ -30,18 +29,15 @@ _READERS = (Role.ADMIN, Role.READ_ONLY, Role.AUTOSCALER)
 
 @asynccontextmanager
 async def serve_metrics(
-    address: Address, succession: Succession, certificates: Certificates
-) -> AsyncIterator[None]:
-    """Measure a daemon that has yet to begin a term, and serve `/metrics` for a block."""
-    metrics, process = Metrics(succession.router), ProcessCollector(registry=None)
-    succession.on_term = metrics.follow
+    address: Address, router: Router[Principal], certificates: Certificates
+) -> AsyncIterator[Metrics]:
+    """Serve `/metrics` for the length of a block. The caller has them follow each term."""
+    metrics, process = Metrics(router), ProcessCollector(registry=None)
 
     async def scrape(request: web.Request) -> web.Response:
         given = request.headers.get("Authorization", "")
         try:
-            principal = succession.router.authenticate(
-                [("authorization", given)] if given.isascii() else []
-            )
+            principal = router.authenticate([("authorization", given)] if given.isascii() else [])
             if principal.role not in _READERS:
                 return web.Response(status=403, text=f"{principal} may not read metrics\n")
             families = [*await metrics.collect(), *process.collect()]
@@ -69,7 +65,7 @@ async def serve_metrics(
             ) from None
         bound = address._replace(port=runner.addresses[0][1])
         log.info("serving metrics", url=f"{'https' if tls else 'http'}://{bound.target}/metrics")
-        yield
+        yield metrics
     finally:
         await runner.cleanup()
 

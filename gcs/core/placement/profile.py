@@ -19,11 +19,11 @@ STEP = UNIT // 200
 
 _SELECTORS = 32
 _TRUSTED_AFTER = 64
-_CHANCES = 30
-_CHOOSINESS = 10
+_LOOKAHEAD_BUNDLES = 30
+_SNUG_FIT_BIAS = 10
 
 
-class Workload:
+class DemandProfile:
     """Demand in units, by what matters to packing."""
 
     def __init__(self) -> None:
@@ -76,18 +76,18 @@ class Workload:
     def device_waste(self) -> Floats:
         """For each step of free capacity on a device, the GPUs expected to stay unused for good.
 
-        A gap is lost whole if none of the next `_CHANCES` bundles fits it. Otherwise one of those
-        that fit goes in, a snug one more likely, and the rest of the gap fares in the same way.
+        A gap is lost whole if none of the next few bundles fits it. Otherwise one of those that
+        fit goes in, a snug one more likely, and the rest of the gap fares in the same way.
         """
         waste = np.zeros(len(self._shares))
         seen = self._shares.sum()
         if seen < _TRUSTED_AFTER or not self._shares[:-1].any():
             return waste
         odds = self._shares / seen
-        missed = (1 - odds.cumsum()) ** _CHANCES
+        missed = (1 - odds.cumsum()) ** _LOOKAHEAD_BUNDLES
         for gap in range(1, len(waste)):
             rest = waste[gap - 1 :: -1]
-            chosen = odds[1 : gap + 1] * np.exp(-_CHOOSINESS * rest)
+            chosen = odds[1 : gap + 1] * np.exp(-_SNUG_FIT_BIAS * rest)
             filled = chosen @ rest / (chosen.sum() or 1)
             waste[gap] = missed[gap] * gap * STEP / UNIT + (1 - missed[gap]) * filled
         return waste

@@ -90,7 +90,7 @@ async def _serve(
     spec, gpus = offer.describe_node(settings, cleanup.enter_context(ExitStack()))
     connection = Connection(target)
     cleanup.callback(connection.close)
-    identity = await _patiently(enroll(connection), connection)
+    identity = await _await_daemon(enroll(connection), connection)
 
     # Each worker takes four descriptors, and the usual soft limit is too low for a large machine.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -109,14 +109,14 @@ async def _serve(
     cleanup.push_async_callback(holder.close)
     cleanup.push_async_callback(server.stop, 0.01)
 
-    await _patiently(link.add_nodes([spec]), connection)
+    await _await_daemon(link.add_nodes([spec]), connection)
     log.info("ready", node=spec.node_id, address=advertised.target, offers=dict(spec.resources))
     on_ready(spec.node_id)
     await drain.wait()
     await _drain(connection, link, holder, settings.drain_deadline)
 
 
-async def _patiently(answer: Future[T], connection: Connection) -> T:
+async def _await_daemon(answer: Future[T], connection: Connection) -> T:
     waiting = asyncio.wrap_future(answer)
     if not (await asyncio.wait([waiting], timeout=_REPORT_AFTER))[0]:
         log.warning("waiting for the daemon", cause=str(connection.last_error or "no answer"))

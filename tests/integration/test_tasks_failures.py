@@ -183,7 +183,7 @@ def test_a_bundles_whole_process_tree_ends_before_its_device_is_used_again(place
     assert type(task.exception()) is GroupRemoved
 
 
-def test_a_tasks_children_end_even_if_its_keeper_is_killed(place, marks):
+def test_a_tasks_children_end_even_if_its_shim_is_killed(place, marks):
     def litter():
         subprocess.Popen("echo $$ > child; exec sleep 600", shell=True, cwd=marks.folder)
         marks.wait("child")

@@ -1,1 +1,11 @@
-"""Runs tasks and ranks in the node's bundles."""
+"""Runs tasks and ranks in the node's bundles.
+
+service      the RPCs, which come straight from submitters
+holder       follows the daemon's assignments
+runtime      one group on this node: its bundles, the work that waits for them, and its notice
+bundle       what is in use of one bundle, and its idle workers; `memory` enforces its limit
+queues       one submitter's tasks: each is a `task`, and a `reservation` prevents starvation
+launches     this node's part of a gang; see also `ranks`, `output` and `barriers`
+process      a process tree, which runs under a `shim` with the variables of `environment`
+workers      a process tree that runs Python functions, in `worker_main`
+"""

@@ -1,4 +1,4 @@
-"""The meeting place of a gang's barrier, which is on the node of rank 0."""
+"""A gang's barrier, which is served by the node of rank 0."""
 
 import asyncio
 import time
@@ -44,7 +44,7 @@ class Barrier:
         elif death := next(deaths, None):
             self.break_round(death.cause)
         else:
-            self._attend(call, request)
+            self._keep_informed(call, request)
 
     def report_death(self, death: BreakBarrierRequest) -> None:
         """Learn that a rank will not come, now or to a later round."""
@@ -57,7 +57,7 @@ class Barrier:
         """Fail the round for all who wait."""
         self._end_round(self._status(EnterBarrierResponse.BROKEN, cause))
 
-    def _attend(self, call: Call[Any], request: EnterBarrierRequest) -> None:
+    def _keep_informed(self, call: Call[Any], request: EnterBarrierRequest) -> None:
         async def report() -> None:
             try:
                 async with asyncio.timeout(

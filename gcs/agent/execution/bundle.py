@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from gcs.agent.execution.process import Process
+from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.workers import Worker
 from gcs_common.model.quantities import GPU, MEMORY, UNIT, Resources, parse_resources
 from gcs_common.work import shares
@@ -19,13 +19,13 @@ _IDLE_SECONDS = 300
 class Share:
     """A part of a bundle that is in use."""
 
-    bundle: "Bundle"
+    bundle: "LocalBundle"
     resources: Resources
     devices: tuple[int, ...]
     """Positions in the node's list of GPUs."""
 
 
-class Bundle:
+class LocalBundle:
     """The only account of a bundle's use, whichever processes submit to it."""
 
     def __init__(self, held: HeldBundle) -> None:
@@ -36,10 +36,10 @@ class Bundle:
         self.memory = self.free.get(MEMORY, 0)
         self.shares: dict[Share, float] = {}
         """Those in use, each with when it was taken."""
-        self.processes: dict[Process, Share] = {}
+        self.processes: dict[ProcessTree, Share] = {}
         """Each with the share of its latest work."""
         self.idle: dict[Worker, tuple[Hashable, tuple[int, ...], float]] = {}
-        """Warm workers, each with what it was started for, its devices, and since when."""
+        """Idle workers, each with its key, its devices, and since when it is idle."""
         self._most_shares = shares.most_tasks(self.resources)
         self._free_of_device = dict.fromkeys(held.devices, min(self.free.get(GPU, 0), UNIT))
         self._sweep: asyncio.TimerHandle | None = None
@@ -71,43 +71,43 @@ class Bundle:
         del self.shares[share]
         self._count(share, -1)
 
-    def admit(self, process: Process, share: Share) -> None:
-        """Count a new process, and end warm workers that may still fill its devices' memory."""
+    def admit(self, process: ProcessTree, share: Share) -> None:
+        """Count a new process, and end idle workers that may still fill its devices' memory."""
         for worker, (_, devices, _) in list(self.idle.items()):
             if not set(devices).isdisjoint(share.devices):
-                self.retire(worker)
+                self.kill_idle(worker)
         self.processes[process] = share
         process.when_ended(lambda _: self._forget(process))
 
-    def wake(self, purpose: Hashable, share: Share) -> Worker | None:
-        """Take the warmest worker that was started for this purpose and this share's devices."""
+    def take_worker(self, key: Hashable, share: Share) -> Worker | None:
+        """Take the latest idle worker that has this key and this share's devices."""
         for worker in reversed(self.idle):
-            if self.idle[worker][:2] == (purpose, share.devices) and not worker.killed:
+            if self.idle[worker][:2] == (key, share.devices) and not worker.killed:
                 del self.idle[worker]
                 self.processes[worker] = share
                 return worker
         return None
 
-    def rest(self, worker: Worker, purpose: Hashable, devices: tuple[int, ...]) -> None:
-        """Keep a worker warm for a while."""
+    def keep_worker(self, worker: Worker, key: Hashable, devices: tuple[int, ...]) -> None:
+        """Keep an idle worker for a while, for later tasks whose environment has this key."""
         loop = asyncio.get_running_loop()
-        self.idle[worker] = (purpose, devices, loop.time())
+        self.idle[worker] = (key, devices, loop.time())
         if self._sweep is None:
-            self._sweep = loop.call_later(_IDLE_SECONDS, self._retire_stale)
+            self._sweep = loop.call_later(_IDLE_SECONDS, self._kill_stale)
 
-    def retire(self, worker: Worker) -> None:
-        """End a warm worker."""
+    def kill_idle(self, worker: Worker) -> None:
+        """End an idle worker."""
         del self.idle[worker]
         worker.kill()
 
-    def _retire_stale(self) -> None:
+    def _kill_stale(self) -> None:
         loop = asyncio.get_running_loop()
         for worker, (_, _, since) in list(self.idle.items()):
             if loop.time() - since >= _IDLE_SECONDS:
-                self.retire(worker)
-        self._sweep = loop.call_later(_IDLE_SECONDS / 5, self._retire_stale) if self.idle else None
+                self.kill_idle(worker)
+        self._sweep = loop.call_later(_IDLE_SECONDS / 5, self._kill_stale) if self.idle else None
 
-    def _forget(self, process: Process) -> None:
+    def _forget(self, process: ProcessTree) -> None:
         del self.processes[process]
         if isinstance(process, Worker):
             self.idle.pop(process, None)

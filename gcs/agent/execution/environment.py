@@ -34,20 +34,22 @@ def inherited(threads: int) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in _SECRETS}
 
 
-def identity(holding: Holding, setting: Setting, bundle_index: int, epoch: int) -> dict[str, str]:
+def identity(
+    assignment: Holding, setting: Setting, bundle_index: int, epoch: int
+) -> dict[str, str]:
     """The variables from which `gcs_client.context` learns where it runs."""
     return {
-        "GCS_GROUP_ID": holding.placement_group_id,
+        "GCS_GROUP_ID": assignment.placement_group_id,
         "GCS_GROUP_NAME": setting.group_name,
-        "GCS_OPTION_INDEX": str(holding.option_index),
+        "GCS_OPTION_INDEX": str(assignment.option_index),
         "GCS_OPTION_NAME": setting.option_name,
         "GCS_OPTION_METADATA": json.dumps(dict(setting.option_metadata), sort_keys=True),
         "GCS_BUNDLE_INDEX": str(bundle_index),
-        "GCS_BUNDLE_COUNT": str(holding.bundle_count),
+        "GCS_BUNDLE_COUNT": str(assignment.bundle_count),
         "GCS_EPOCH": str(epoch),
-        "GCS_NODE_ID": holding.node_id,
+        "GCS_NODE_ID": assignment.node_id,
         "GCS_RANK": str(bundle_index),
-        "GCS_WORLD_SIZE": str(holding.bundle_count),
+        "GCS_WORLD_SIZE": str(assignment.bundle_count),
         "GCS_RESTART_COUNT": "0",
     }
 

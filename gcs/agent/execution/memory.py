@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gcs.agent.execution.bundle import Bundle
+from gcs.agent.execution.bundle import LocalBundle
 from gcs_common.model.quantities import MEMORY
 from gcs_protos.v1.work_pb2 import Ending
 
@@ -24,10 +24,10 @@ class MemoryGuard:
     """Samples the bundles that have `memory` and processes, and sleeps when there are none."""
 
     def __init__(self) -> None:
-        self._bundles: set[Bundle] = set()
+        self._bundles: set[LocalBundle] = set()
         self._task: asyncio.Task[None] | None = None
 
-    def watch(self, bundle: Bundle) -> None:
+    def watch(self, bundle: LocalBundle) -> None:
         """Guard a bundle until its last process ends."""
         if bundle.memory:
             self._bundles.add(bundle)
@@ -41,19 +41,19 @@ class MemoryGuard:
             self._bundles = {bundle for bundle in self._bundles if bundle.processes}
             busy = any(bundle.shares for bundle in self._bundles)
             if busy or time.monotonic() - sampled > _IDLE_INTERVAL:
-                keepers = {b: [p.keeper_pid for p in b.processes] for b in self._bundles}
-                excesses, cost = await asyncio.to_thread(_sample, keepers)
+                shims = {b: [p.shim_pid for p in b.processes] for b in self._bundles}
+                excesses, cost = await asyncio.to_thread(_sample, shims)
                 for bundle, usage in excesses.items():
                     _enforce(bundle, usage)
                 sampled, pause = time.monotonic(), cost / _CPU_SHARE
 
 
-def _enforce(bundle: Bundle, usage: dict[int, int]) -> None:
+def _enforce(bundle: LocalBundle, usage: dict[int, int]) -> None:
     """Kill idle workers and, if that is not enough, the process furthest above what it asked."""
-    used = {p: usage.get(p.keeper_pid, 0) for p in bundle.processes if not p.killed}
+    used = {p: usage.get(p.shim_pid, 0) for p in bundle.processes if not p.killed}
     if sum(used.values()) > bundle.memory:
         for worker in list(bundle.idle):
-            bundle.retire(worker)
+            bundle.kill_idle(worker)
             used.pop(worker, None)
     if (total := sum(used.values())) <= bundle.memory:
         return
@@ -65,8 +65,8 @@ def _enforce(bundle: Bundle, usage: dict[int, int]) -> None:
     offender.kill(Ending(kind=Ending.OUT_OF_MEMORY, detail=detail))
 
 
-def _sample(keepers: dict[Bundle, list[int]]) -> tuple[dict[Bundle, dict[int, int]], float]:
-    """The bytes under each keeper of the bundles that may be over, and the CPU time it took."""
+def _sample(shims: dict[LocalBundle, list[int]]) -> tuple[dict[LocalBundle, dict[int, int]], float]:
+    """The bytes under each shim of the bundles that may be over, and the CPU time it took."""
     import psutil  # Only bundles with memory need it.
 
     began = time.thread_time()
@@ -74,19 +74,18 @@ def _sample(keepers: dict[Bundle, list[int]]) -> tuple[dict[Bundle, dict[int, in
     for process in psutil.process_iter(["ppid"]):
         children[process.info["ppid"]].append(process.pid)
 
-    def descendants(keeper: int) -> list[int]:
-        found = children.pop(keeper, [])
+    def descendants(shim: int) -> list[int]:
+        found = children.pop(shim, [])
         for pid in found:
             found += children.pop(pid, [])
         return found
 
     excesses = {}
-    for bundle, pids in keepers.items():
-        trees = {keeper: descendants(keeper) for keeper in pids}
+    for bundle, pids in shims.items():
+        trees = {shim: descendants(shim) for shim in pids}
         if sum(_bytes(tree, *_ROUGH) for tree in trees.values()) > bundle.memory:
             excesses[bundle] = {
-                keeper: _bytes(tree, *_EXACT) or _bytes(tree, *_ROUGH)
-                for keeper, tree in trees.items()
+                shim: _bytes(tree, *_EXACT) or _bytes(tree, *_ROUGH) for shim, tree in trees.items()
             }
     return excesses, time.thread_time() - began
 

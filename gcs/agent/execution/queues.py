@@ -1,8 +1,9 @@
 """Runs the tasks of one submitter, each in a share of a bundle and on a warm worker.
 
 Tasks wait with their submitter, where they can be cancelled or sent to another node and are safe
-from the loss of this one. So a task whose share is not free is declined, and its queue joins the
-line for a turn. Only brief tasks wait here, which keeps a worker fed.
+from the loss of this one. So a task whose share is not free is declined, and its queue waits for a
+turn: a share that is held for a moment while the submitter is asked to send a task again. Only
+brief tasks wait here, which keeps a worker fed.
 """
 
 import asyncio
@@ -12,10 +13,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gcs.agent.execution import environment
-from gcs.agent.execution.bundle import Bundle, Share
-from gcs.agent.execution.reservation import Reservation
-from gcs.agent.execution.runtime import Claimant, Tenant, roster_file
-from gcs.agent.execution.task import DECLINED, Task
+from gcs.agent.execution.bundle import LocalBundle, Share
+from gcs.agent.execution.reservation import BundleReservation
+from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
+from gcs.agent.execution.task import DECLINED, TaskRun
 from gcs.agent.execution.workers import Worker
 from gcs.rpc import Call
 from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
@@ -30,37 +31,44 @@ _LONGEST_TURN = 1.6
 _GATHER_SECONDS = 0.002
 
 
-class Queue:
-    """Tasks of one shape, for some of a tenant's bundles."""
+class TaskQueue:
+    """Tasks of one shape, for some of a group's bundles."""
 
-    def __init__(self, tenant: Tenant, call: Call[Any], request: pb.OpenQueueRequest) -> None:
+    def __init__(
+        self, runtime: GroupRuntime, call: Call[Any], request: pb.OpenQueueRequest
+    ) -> None:
         asked = parse_resources(request.resources, "resources")
-        self.bundles = tenant.claimed(request.bundles)
+        self.bundles = runtime.bundles_at(request.bundles)
         self._needs = {bundle: shares.taken(asked, bundle.resources) for bundle in self.bundles}
         for bundle, needs in self._needs.items():
             if not shares.slots(needs, bundle.resources):
                 raise InvalidArgument(f"resources: are more than bundle {bundle.index} has")
-        self._tenant = tenant
+        self._runtime = runtime
         self._call = call
         self._request = request
         setting = request.setting
         self._roster = roster_file(setting.roster)
         origin = (*setting.python_path, setting.edit_time, setting.python_version, request.cwd.path)
-        self._purposes = {b: (environment.thread_count(n), origin) for b, n in self._needs.items()}
+        self._worker_keys = {
+            bundle: (environment.thread_count(needs), origin)
+            for bundle, needs in self._needs.items()
+        }
+        """A worker is reused only if it was started with the same threads, code and folder."""
         self._loop = asyncio.get_running_loop()
-        self._tasks: deque[Task] = deque()
-        self._reservation = Reservation(self._needs, tenant.dispatch)
+        self._tasks: deque[TaskRun] = deque()
+        self._reservation = BundleReservation(self._needs, runtime.dispatch)
         self._running = 0
-        self._unannounced: set[Task] = set()
-        self._answers: list[tuple[Task, Ending]] = []
+        self._unannounced: set[TaskRun] = set()
+        """Running tasks whose submitter has yet to be told that they have started."""
+        self._answers: list[tuple[TaskRun, Ending]] = []
         self._progressed = False
         self._tick: asyncio.TimerHandle | None = None
         self._wants_turn = False
         self._turn_seconds = _SHORTEST_TURN
         self._turn: tuple[Share, asyncio.TimerHandle] | None = None
-        if replaced := tenant.claimants.get(request.queue_id):
+        if replaced := runtime.submissions.get(request.queue_id):
             replaced.evict()
-        tenant.claimants[request.queue_id] = self
+        runtime.submissions[request.queue_id] = self
         call.on_close(self._close)
         call.send(b"")
 
@@ -69,7 +77,7 @@ class Queue:
         if self._wants_turn:
             call.finish(DECLINED)
             return
-        task = Task(call, request)
+        task = TaskRun(call, request)
         if share := self._use_turn():
             self._turn_seconds = _SHORTEST_TURN
             self._start(task, share)
@@ -77,25 +85,25 @@ class Queue:
             self._tasks.append(task)
             if len(self._tasks) == 1:
                 self._reservation.restart()
-                self._tenant.wait(self)
-                self._tenant.dispatch()
+                self._runtime.wait(self)
+                self._runtime.dispatch()
             if self._tasks and (request.remaining or not request.brief):
                 self._decline()
         if self._tick is None:
             self._tick = self._loop.call_later(_TICK, self._on_tick)
 
-    def advance(self, ahead: Sequence[Claimant]) -> bool:
+    def advance(self, ahead: Sequence[Submission]) -> bool:
         """Start the next task, or hold a share while the submitter is told of its turn."""
         free = [bundle for bundle, needs in self._needs.items() if bundle.has_room(needs)]
         if not (free := [b for b in free if not any(other.keeps(b) for other in ahead)]):
             return False
-        bundle = free[0] if len(free) == 1 else min(free, key=_tightness)
+        bundle = free[0] if len(free) == 1 else min(free, key=lambda b: shares.tightness(b.free))
         share = bundle.take(self._needs[bundle])
         task = self._tasks.popleft() if self._tasks else None
-        self._tenant.stop_waiting(self)
+        self._runtime.stop_waiting(self)
         self._reservation.restart()
         if self._tasks:
-            self._tenant.wait(self)
+            self._runtime.wait(self)
         if task is not None:
             self._start(task, share)
         else:
@@ -104,8 +112,8 @@ class Queue:
             self._call.send(b"")
         return True
 
-    def keeps(self, bundle: Bundle) -> bool:
-        """See `Claimant`."""
+    def keeps(self, bundle: LocalBundle) -> bool:
+        """See `Submission`."""
         return self._reservation.keeps(bundle)
 
     def notice_changed(self) -> None:
@@ -116,39 +124,39 @@ class Queue:
         """Close the queue. Tasks that have started go on, unless their own bundle is gone."""
         self._call.fail(FailedPrecondition("the queue's bundles have changed"))
 
-    def _start(self, task: Task, share: Share) -> None:
-        bundle, purpose, began = share.bundle, self._purposes[share.bundle], time.monotonic()
+    def _start(self, task: TaskRun, share: Share) -> None:
+        bundle, key, began = share.bundle, self._worker_keys[share.bundle], time.monotonic()
         task.rank = bundle.index
         try:
-            worker = bundle.wake(purpose, share) or self._spawn(share)
+            worker = bundle.take_worker(key, share) or self._spawn(share)
         except (GcsError, OSError, ValueError) as error:
             bundle.give_back(share)
             task.answer(Ending(kind=Ending.NOT_STARTED, detail=str(error)))
             return
 
-        def finish(ending: Ending) -> None:
-            ending.seconds = time.monotonic() - began
+        def finish(status: Ending) -> None:
+            status.seconds = time.monotonic() - began
             self._unannounced.discard(task)
             self._running -= 1
             if not worker.killed:
-                bundle.rest(worker, purpose, share.devices)
+                bundle.keep_worker(worker, key, share.devices)
             bundle.give_back(share)
-            self._tenant.finished()
-            self._answer(task, ending)
+            self._runtime.finished()
+            self._answer(task, status)
             self._free_roster()
 
         self._running += 1
-        self._tenant.running += 1
+        self._runtime.running += 1
         self._progressed = True
         self._unannounced.add(task)
         if upload_id := task.request.upload_id:
-            self._tenant.uploads[upload_id] = task
-            task.call.on_close(lambda: self._tenant.uploads.pop(upload_id, None))
+            self._runtime.uploads[upload_id] = task
+            task.call.on_close(lambda: self._runtime.uploads.pop(upload_id, None))
         task.start(worker, self._roster.fileno(), finish)
 
-    def _answer(self, task: Task, ending: Ending) -> None:
+    def _answer(self, task: TaskRun, status: Ending) -> None:
         """A message costs more than a brief task, so while more wait, answers travel together."""
-        self._answers.append((task, ending))
+        self._answers.append((task, status))
         if not self._tasks:
             self._send_answers()
         elif len(self._answers) == 1:
@@ -156,20 +164,20 @@ class Queue:
 
     def _send_answers(self) -> None:
         answers, self._answers = self._answers, []
-        for task, ending in answers:
-            task.answer(ending)
+        for task, status in answers:
+            task.answer(status)
 
     def _spawn(self, share: Share) -> Worker:
-        tenant, setting, bundle = self._tenant, self._request.setting, share.bundle
+        runtime, setting, bundle = self._runtime, self._request.setting, share.bundle
         environment.check_python(setting)
         env = (
             environment.inherited(environment.thread_count(share.resources))
-            | environment.identity(tenant.holding, setting, bundle.index, bundle.epoch)
-            | environment.devices(tenant.gpus, share.devices, share.devices)
-            | tenant.links(self._roster)
+            | environment.identity(runtime.assignment, setting, bundle.index, bundle.epoch)
+            | environment.devices(runtime.gpus, share.devices, share.devices)
+            | runtime.file_variables(self._roster)
         )
         worker = Worker(env, environment.folder(self._request.cwd), setting.python_path)
-        tenant.admit(worker, share)
+        runtime.admit(worker, share)
         return worker
 
     def _on_tick(self) -> None:
@@ -181,7 +189,7 @@ class Queue:
         self._tick = self._loop.call_later(_TICK, self._on_tick) if self._tasks else None
 
     def _decline(self) -> None:
-        """Send back the tasks that wait. The queue keeps their place in line."""
+        """Send back the tasks that wait. The queue keeps its place among those that wait."""
         while self._tasks:
             self._tasks.popleft().call.finish(DECLINED)
         self._wants_turn = True
@@ -198,21 +206,17 @@ class Queue:
             # A distant submitter would otherwise miss every turn.
             self._turn_seconds = min(2 * self._turn_seconds, _LONGEST_TURN)
             share.bundle.give_back(share)
-            self._loop.call_soon(self._tenant.dispatch)
+            self._loop.call_soon(self._runtime.dispatch)
 
     def _close(self) -> None:
-        del self._tenant.claimants[self._request.queue_id]
-        self._tenant.stop_waiting(self)
+        del self._runtime.submissions[self._request.queue_id]
+        self._runtime.stop_waiting(self)
         self._reservation.restart()
         self._decline()
         self._waive_turn()
-        self._loop.call_soon(self._tenant.dispatch)
+        self._loop.call_soon(self._runtime.dispatch)
         self._free_roster()
 
     def _free_roster(self) -> None:
         if self._call.closed and not self._running:
             self._roster.close()
-
-
-def _tightness(bundle: Bundle) -> tuple[int, ...]:
-    return shares.tightness(bundle.free)

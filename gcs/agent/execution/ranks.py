@@ -1,14 +1,13 @@
-"""A node's ranks: where each sits, the variables that torchrun would give it, and its process."""
+"""A node's ranks: where each runs, the variables that torchrun would give it, and its process."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from gcs.agent.execution import environment
 from gcs.agent.execution.bundle import Share
-from gcs.agent.execution.journal import Journal
-from gcs.agent.execution.process import Process
-from gcs.agent.execution.runtime import Tenant
+from gcs.agent.execution.output import OutputBuffer
+from gcs.agent.execution.process import ProcessTree
+from gcs.agent.execution.runtime import GroupRuntime
 from gcs.agent.execution.workers import Worker
 from gcs_common.transport.trust import Address
 from gcs_protos.v1.task_service_pb2 import LaunchRanksRequest
@@ -17,18 +16,10 @@ from gcs_protos.v1.work_pb2 import Ending, Output
 _EXIT_SECONDS = 5.0
 
 
-class Seat(NamedTuple):
-    """Where one rank runs."""
-
-    rank: int
-    share: Share
-    env: dict[str, str]
-
-
-def seats(
-    tenant: Tenant, request: LaunchRanksRequest, shares: Sequence[Share], port: int
-) -> Iterator[Seat]:
-    """The node's ranks in order."""
+def assign_ranks(
+    runtime: GroupRuntime, request: LaunchRanksRequest, shares: Sequence[Share], port: int
+) -> Iterator[tuple[int, Share, dict[str, str]]]:
+    """The node's ranks in order, each with its share and its environment."""
     spec, roster = request.spec, request.setting.roster
     owners = [
         (share, devices)
@@ -58,54 +49,55 @@ def seats(
             "TORCHELASTIC_RUN_ID": request.run_id,
             **spec.env,
             **environment.identity(
-                tenant.holding, request.setting, share.bundle.index, request.epoch
+                runtime.assignment, request.setting, share.bundle.index, request.epoch
             ),
-            **environment.devices(tenant.gpus, devices, visible),
+            **environment.devices(runtime.gpus, devices, visible),
             **{name: str(number) for names, number in numbers.items() for name in names},
         }
-        yield Seat(rank, share, env)
+        yield rank, share, env
 
 
 class Rank:
-    """Writes one process's output to the journal, and reports once the process has gone."""
+    """Buffers one process's output, and reports its exit status once the process has gone."""
 
-    def __init__(self, number: int, journal: Journal, on_end: Callable[[Ending], object]) -> None:
+    def __init__(
+        self, number: int, output: OutputBuffer, on_end: Callable[[Ending], object]
+    ) -> None:
         self._number = number
-        self._journal = journal
+        self._output = output
         self._on_end = on_end
         self._parts: list[bytes] = []
 
-    def run_command(
-        self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
-    ) -> Process:
-        """Start a command."""
-        process = Process(command, env, cwd)
-        process.sink = self
-        process.when_ended(self._on_end)
-        return process
-
-    def run_function(self, worker: Worker, call: bytes, roster: int) -> None:
-        """Have a new worker make one call."""
-        self._worker, worker.sink = worker, self
-        worker.call(self, call, 0, roster, 0)
+    def start(self, request: LaunchRanksRequest, env: dict[str, str], roster: int) -> ProcessTree:
+        """Run the command, or have a new worker call the function."""
+        spec, cwd = request.spec, environment.folder(request.spec.cwd)
+        if spec.command:
+            process = ProcessTree(spec.command, env, cwd)
+            process.sink = self
+            process.when_ended(self._on_end)
+            return process
+        environment.check_python(request.setting)
+        self._worker = Worker(env, cwd, request.setting.python_path)
+        self._worker.call(self, spec.function, 0, roster, 0)
+        return self._worker
 
     def write(self, stderr: bool, lines: bytes) -> None:
-        """See `Sink`."""
-        self._journal.append(Output(rank=self._number, stderr=stderr, lines=lines))
+        """See `OutputSink`."""
+        self._output.append(Output(rank=self._number, stderr=stderr, lines=lines))
 
     async def room(self) -> None:
-        """See `Sink`."""
-        await self._journal.room()
+        """See `OutputSink`."""
+        await self._output.room()
 
     def take_part(self, part: bytes) -> None:
         """See `Caller`."""
         self._parts.append(part)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, status: Ending) -> None:
         """See `Caller`."""
-        if ending.kind in (Ending.RETURNED, Ending.RAISED):
-            ending.payload = b"".join([*self._parts, ending.payload])
+        if status.kind in (Ending.RETURNED, Ending.RAISED):
+            status.payload = b"".join([*self._parts, status.payload])
         self._parts.clear()
         self._worker.dismiss()
         asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._worker.kill)
-        self._worker.when_ended(lambda _: self._on_end(ending))
+        self._worker.when_ended(lambda _: self._on_end(status))

@@ -4,9 +4,9 @@ import asyncio
 
 from gcs.agent.execution.barriers import Barrier
 from gcs.agent.execution.holder import BundleHolder
-from gcs.agent.execution.launches import Launch
-from gcs.agent.execution.queues import Queue
-from gcs.agent.execution.runtime import Claimant
+from gcs.agent.execution.launches import RankLaunch
+from gcs.agent.execution.queues import TaskQueue
+from gcs.agent.execution.runtime import Submission
 from gcs.agent.execution.task import DECLINED
 from gcs.rpc import Call, Router
 from gcs_client.work.agents import REQUEST_BYTES
@@ -34,40 +34,40 @@ class _TaskService:
         self._holder = holder
 
     def open_queue(self, call: Call[str], request: pb.OpenQueueRequest) -> None:
-        Queue(self._holder.admit(call.principal), call, request)
+        TaskQueue(self._holder.admit(call.principal), call, request)
 
     def run_task(self, call: Call[str], request: pb.RunTaskRequest) -> None:
-        if isinstance(queue := self._claimant(call, request.queue_id), Queue):
+        if isinstance(queue := self._submission(call, request.queue_id), TaskQueue):
             queue.submit(call, request)
         else:
             call.finish(DECLINED)
 
     def send_part(self, call: Call[str], request: pb.SendPartRequest) -> None:
-        tenant = self._holder.tenant(call.principal)
-        if tenant is None or request.upload_id not in tenant.uploads:
+        runtime = self._holder.runtime(call.principal)
+        if runtime is None or request.upload_id not in runtime.uploads:
             raise NotFound("the task was declined, or has ended")
-        tenant.uploads[request.upload_id].feed(request.part, lambda: call.finish(b""))
+        runtime.uploads[request.upload_id].feed(request.part, lambda: call.finish(b""))
 
     def end_tasks(self, call: Call[str], request: pb.EndTasksRequest) -> None:
-        if isinstance(queue := self._claimant(call, request.queue_id), Queue):
+        if isinstance(queue := self._submission(call, request.queue_id), TaskQueue):
             queue.evict()
-        tenant = self._holder.tenant(call.principal)
-        ends = tenant.kill_tasks(request.queue_id) if tenant else []
+        runtime = self._holder.runtime(call.principal)
+        ends = runtime.kill_tasks(request.queue_id) if runtime else []
         asyncio.gather(*ends).add_done_callback(lambda _: call.finish(pb.EndTasksResponse()))
 
     def launch_ranks(self, call: Call[str], request: pb.LaunchRanksRequest) -> None:
-        launch = self._claimant(call, request.run_id)
-        if not isinstance(launch, Launch) or launch.number < request.launch:
+        launch = self._submission(call, request.run_id)
+        if not isinstance(launch, RankLaunch) or launch.number < request.launch:
             if request.follow_only:
                 raise NotFound("the node no longer has these ranks")
-            launch = Launch(self._holder.admit(call.principal), request)
+            launch = RankLaunch(self._holder.admit(call.principal), request)
         elif launch.number > request.launch:
             raise NotFound("the run has been launched again since")
         launch.follow(call, request.cursor)
 
     def stop_ranks(self, call: Call[str], request: pb.StopRanksRequest) -> None:
-        launch = self._claimant(call, request.run_id)
-        if isinstance(launch, Launch) and launch.number <= request.launch:
+        launch = self._submission(call, request.run_id)
+        if isinstance(launch, RankLaunch) and launch.number <= request.launch:
             if request.forget:
                 launch.forget()
             else:
@@ -81,12 +81,12 @@ class _TaskService:
         self._barrier(call, request.scope).report_death(request)
         call.finish(pb.BreakBarrierResponse())
 
-    def _claimant(self, call: Call[str], claimant_id: str) -> Claimant | None:
-        tenant = self._holder.tenant(call.principal)
-        return tenant.claimants.get(claimant_id) if tenant else None
+    def _submission(self, call: Call[str], submission_id: str) -> Submission | None:
+        runtime = self._holder.runtime(call.principal)
+        return runtime.submissions.get(submission_id) if runtime else None
 
     def _barrier(self, call: Call[str], scope: str) -> Barrier:
-        tenant = self._holder.tenant(call.principal) or self._holder.admit(call.principal)
-        if scope and scope.partition("/")[0] not in tenant.claimants:
+        runtime = self._holder.runtime(call.principal) or self._holder.admit(call.principal)
+        if scope and scope.partition("/")[0] not in runtime.submissions:
             raise NotFound("the run has ended")
-        return tenant.barriers.setdefault(scope, Barrier())
+        return runtime.barriers.setdefault(scope, Barrier())

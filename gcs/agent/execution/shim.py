@@ -2,7 +2,7 @@
 
 The agent starts this as a script, with a socket and the command as arguments. Each byte from the
 socket is a signal for the command, and its end means "kill". The command's exit code is written
-back once no descendant is left. One keeper runs for each process, so it imports little.
+back once no descendant is left. One shim runs for each process, so it imports little.
 """
 
 import ctypes
@@ -18,30 +18,30 @@ _SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signa
 _prctl = ctypes.CDLL(None).prctl
 
 
-def main(lifeline: int, command: list[str]) -> None:
-    """Keep a command."""
-    os.set_inheritable(lifeline, False)
+def main(control: int, command: list[str]) -> None:
+    """Run a command, and report its exit code once no descendant is left."""
+    os.set_inheritable(control, False)
     # Orphans come here and not to init, so none escapes by forking twice or leaving its session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    alarm, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
+    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, *_SHIELDED):
         signal.signal(number, lambda *_: None)
     child = os.fork()
     if not child:
-        _become(command)
+        _exec(command)
     codes: dict[int, int] = {}
     try:
-        _attend(child, lifeline, alarm, codes)
+        _forward_signals(child, control, wakeup, codes)
     finally:
         while _reap(codes):
             for pid in _children():
                 _send(pid, signal.SIGKILL)
-            _wait_for([alarm], 10)
-    os.write(lifeline, str(codes[child]).encode())
+            _wait_for([wakeup], 10)
+    os.write(control, str(codes[child]).encode())
 
 
-def _become(command: list[str]) -> None:
+def _exec(command: list[str]) -> None:
     try:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
@@ -54,19 +54,19 @@ def _become(command: list[str]) -> None:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _attend(child: int, lifeline: int, alarm: int, codes: dict[int, int]) -> None:
+def _forward_signals(child: int, control: int, wakeup: int, codes: dict[int, int]) -> None:
     """Pass on signals until it is time to kill whatever is left."""
     sent: set[int] = set()
-    told: set[int] = set()
+    signalled: set[int] = set()
     while _reap(codes):
         if child in codes:
             if -codes[child] not in sent:
                 return
             # A wrapper, such as a shell, died of the signal, which was meant for what it ran.
-            for pid in set(_children()) - told:
-                told.add(pid)
+            for pid in set(_children()) - signalled:
+                signalled.add(pid)
                 _send(pid, -codes[child])
-        if (numbers := _wait_for([alarm, lifeline], None).get(lifeline)) == b"":
+        if (numbers := _wait_for([wakeup, control], None).get(control)) == b"":
             return
         for number in numbers or b"":
             sent.add(number)

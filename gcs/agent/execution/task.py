@@ -1,4 +1,4 @@
-"""One task on its node, from its arrival to its ending."""
+"""One task on its node, from its arrival to its exit status."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from gcs_protos.v1.work_pb2 import Ending, Output
 DECLINED = RunTaskResponse(ending=Ending(kind=Ending.DECLINED)).SerializeToString()
 
 
-class Task:
+class TaskRun:
     """Joins a submitter's call to a worker. The end of either ends the other."""
 
     __slots__ = ("_on_end", "_remaining", "_worker", "call", "rank", "request")
@@ -28,7 +28,7 @@ class Task:
 
     def start(self, worker: Worker, roster: int, on_end: Callable[[Ending], object]) -> None:
         """Run it. The callback must see to it that `answer` is called."""
-        self._worker, self._on_end, worker.sink = worker, on_end, self
+        self._worker, self._on_end = worker, on_end
         worker.call(self, self.request.call, self._remaining, roster, self.request.submit_time)
         if self.call.closed:
             worker.kill()
@@ -41,28 +41,28 @@ class Task:
         self._worker.feed(part, on_taken)
 
     def write(self, stderr: bool, lines: bytes) -> None:
-        """See `Sink`."""
+        """See `OutputSink`."""
         self.call.send(RunTaskResponse(output=Output(rank=self.rank, stderr=stderr, lines=lines)))
 
     async def room(self) -> None:
-        """See `Sink`."""
+        """See `OutputSink`."""
         await self.call.drained()
 
     def take_part(self, part: bytes) -> None:
         """See `Caller`."""
         self.call.send(RunTaskResponse(part=part))
 
-    def end(self, ending: Ending) -> None:
+    def end(self, status: Ending) -> None:
         """See `Caller`."""
         worker, on_end, self._worker, self._on_end = self._worker, self._on_end, None, None
         if worker is not None and on_end is not None:
             worker.sink = None
-            on_end(ending)
+            on_end(status)
 
-    def answer(self, ending: Ending) -> None:
+    def answer(self, status: Ending) -> None:
         """Tell the submitter how it ended."""
-        ending.rank = self.rank
-        self.call.finish(RunTaskResponse(ending=ending))
+        status.rank = self.rank
+        self.call.finish(RunTaskResponse(ending=status))
 
     def _abandon(self) -> None:
         if self._worker is not None:

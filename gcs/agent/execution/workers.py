@@ -7,39 +7,33 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from gcs.agent.execution.process import Process
-from gcs.agent.execution.worker import CALL, REPLY
+from gcs.agent.execution.process import OutputSink, ProcessTree
+from gcs.agent.execution.worker_main import CALL, REPLY
 from gcs_common.work.pickling import PART_BYTES
 from gcs_protos.v1.work_pb2 import Ending
 
+_MAIN = (sys.executable, "-P", "-m", "gcs.agent.execution.worker_main")
 _FIRST_READ = 1 << 16
 
 
-class Caller(Protocol):
-    """Whoever waits for a worker's answer."""
+class Caller(OutputSink, Protocol):
+    """Whoever waits for a worker's answer, and takes its output."""
 
     def take_part(self, part: bytes) -> None:
-        """Take bytes of a large payload, which come before those in the ending."""
+        """Take bytes of a large payload, which come before those in the exit status."""
 
-    def end(self, ending: Ending) -> None:
+    def end(self, status: Ending) -> None:
         """Take the function's answer, or else the end of the process."""
 
 
-class Worker(Process):
+class Worker(ProcessTree):
     """A process that runs one function at a time."""
 
     def __init__(self, env: Mapping[str, str], cwd: str | None, paths: Sequence[str]) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "gcs.agent.execution.worker",
-                str(theirs.fileno()),
-                *paths,
-            ]
+            command = [*_MAIN, str(theirs.fileno()), *paths]
             super().__init__(command, env, cwd, [theirs.fileno()])
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
         self._channel.setblocking(False)
@@ -53,7 +47,7 @@ class Worker(Process):
 
     def call(self, caller: Caller, call: bytes, more: int, roster: int, submit_time: float) -> None:
         """Run a pickled call, of which `more` bytes will follow through `feed`."""
-        self._caller = caller
+        self.sink = self._caller = caller
         self.feed(CALL.pack(len(call) + more, roster, submit_time) + call)
 
     def feed(self, part: bytes, on_taken: Callable[[], object] | None = None) -> None:
@@ -109,15 +103,15 @@ class Worker(Process):
         self.flush()
         self._answer(Ending(kind=kind, payload=chunk, gave_way=saw_notice))
 
-    def _answer(self, ending: Ending) -> None:
+    def _answer(self, status: Ending) -> None:
         caller, self._caller = self._caller, None
         if caller is not None:
-            caller.end(ending)
+            caller.end(status)
 
-    def _close(self, ending: Ending) -> None:
+    def _close(self, status: Ending) -> None:
         self._send()
         self._loop.remove_reader(self._channel)
         self._loop.remove_writer(self._channel)
         self._blocked = False
         self._channel.close()
-        self._answer(ending)
+        self._answer(status)

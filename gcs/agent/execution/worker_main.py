@@ -19,7 +19,7 @@ REPLY = struct.Struct("=Q??")
 """Precedes a pickled answer: its length, whether it was raised, whether a notice was seen."""
 
 
-class _Call(io.RawIOBase):
+class _CallReader(io.RawIOBase):
     """The next so many bytes of the channel, so that arguments are unpickled as they arrive."""
 
     def __init__(self, calls: io.BufferedReader, length: int) -> None:
@@ -43,7 +43,7 @@ def main(channel: socket.socket) -> None:
         while header := calls.read(CALL.size):
             length, roster, submit_time = CALL.unpack(header)
             own.begin_task(roster, submit_time)
-            call = io.BufferedReader(_Call(calls, length))
+            call = io.BufferedReader(_CallReader(calls, length))
             raised, answer = pickling.perform(call)
             call.read()  # Whatever a failure left unread.
             first, *rest = answer.parts

@@ -11,7 +11,7 @@ _BATCH_BYTES = 1 << 18
 _ENTRY_BYTES = 256
 
 
-class Journal:
+class OutputBuffer:
     """The latest output, numbered from 0. Writers wait for a slow follower, not an absent one."""
 
     def __init__(self) -> None:

@@ -18,11 +18,10 @@ from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import plan
 from gcs.core import NewGroup, Scheduler, Settings
 from gcs.testing import LocalCluster
-from gcs_client import autoscaling
-from gcs_client.specs import build_spec
 from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.requirements import parse_requirements
+from gcs_common.model.specs import build_spec
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import NodeSpec
@@ -168,11 +167,11 @@ def _polling(gangs: int, rounds: int) -> Iterator[Row]:
         batch = [{"bundles": [{"GPU": 1}], "lifetime": "detached"}] * min(gangs, 10_000)
         for _ in range(gangs // len(batch)):
             client.placement_groups(batch)
-        view = autoscaling.poll(client.session).result()
+        view = client.api.poll_cluster().result()
         assert len(view.requests) == gangs
 
         def poll(version: int) -> None:
-            autoscaling.poll(client.session, version).result()
+            client.api.poll_cluster(version).result()
 
         for what, version in (("a view", 0), ("an unchanged view", view.version)):
             times = [seconds(partial(poll, version)) * 1000 for _ in range(rounds)]

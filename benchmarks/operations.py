@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from gcs_client.specs import build_spec
+from gcs_common.model.specs import build_spec
 from gcs_protos.v1 import autoscaler_service_pb2 as demand_pb
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb

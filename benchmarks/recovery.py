@@ -32,7 +32,7 @@ def restart(cluster: LocalCluster, client: gcs_client.Client) -> float:
 def leave_groups(address: str, token: str, count: int) -> None:
     client = gcs_client.connect(address, token=token)
     populate(client, count)
-    client.session.disconnect()
+    client._session.disconnect()
 
 
 def times(fault: Fault, groups: int, form: Form, **settings: Any) -> list[float]:

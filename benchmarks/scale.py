@@ -17,7 +17,7 @@ from benchmarks.groups import in_batches
 from benchmarks.harness import Form, Row, alternate, percentile, seconds
 from benchmarks.queueing import create_many
 from gcs.testing import LocalCluster
-from gcs_client.specs import build_spec
+from gcs_common.model.specs import build_spec
 
 NODE = {"CPU": 64, "GPU": 8, "memory": 512 << 30}
 GROUPS_PER_NODE = 10
@@ -49,7 +49,7 @@ def bystander_latency(client: gcs_client.Client, disturb: Callable[[], object]) 
     """The 99th percentile, in ms, of small creations that are sent on time, come what may."""
     # A full collection of this process's handles would be taken for a stall of the daemon.
     gc.freeze()
-    session, spec = client.session, build_spec({"bundles": [{"CPU": 1}]})
+    session, spec = client._session, build_spec({"bundles": [{"CPU": 1}]})
     latencies: list[float] = []
 
     def finish(due: float, creation: Future[Any]) -> None:
@@ -96,7 +96,7 @@ def heavy_requests(nodes: int) -> dict[str, dict[str, Any]]:
 
 
 def until_repaired(client: gcs_client.Client) -> None:
-    while client.session.demand().result():
+    while client.api.list_demand().result():
         time.sleep(0.2)
 
 

@@ -107,8 +107,10 @@ def through_asyncio(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -
         await asyncio.gather(*map(work, clients, taken))
 
     runner = cleanup.enter_context(asyncio.Runner())
-    sessions = [cleanup.enter_context(cluster.client()).session for _ in shares]
-    clients = [gcs_client.aio.Client(session) for session in sessions]
+    clients = [gcs_client.aio.connect(cluster.address, token=cluster.token) for _ in shares]
+    for client in clients:
+        runner.run(client.__aenter__())
+        cleanup.callback(runner.run, client.close())
     return in_order(
         cluster,
         shares,

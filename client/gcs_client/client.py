@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from gcs_client import tokens
+from gcs_client.api import Api
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.group import PlacementGroup
 from gcs_client.handle import GroupHandle, ids_of
-from gcs_client.session import Session
-from gcs_client.specs import Amounts, Keywords, build_spec, build_specs
+from gcs_client.session import ClientSession
 from gcs_common.model import limits
+from gcs_common.model.arguments import Amounts
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
+from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
@@ -30,16 +31,26 @@ def connect(
 
     While the daemon is away a call is repeated for `timeout` seconds, and takes effect once.
     """
-    session = Session(Target.discover(address, token), namespace, timeout)
-    session.open()
-    return Client(session)
+    client = Client(address, token=token, namespace=namespace, timeout=timeout)
+    client.api.open()
+    return client
 
 
 class Client:
     """A thread-safe connection to a daemon. Its groups last until it closes, unless detached."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        namespace: str = DEFAULT_NAMESPACE,
+        timeout: float = limits.RETRY_SECONDS,
+    ) -> None:
+        """As `connect`, but it reaches the daemon only when it is first used."""
+        self._session = ClientSession(Target.discover(address, token), namespace, timeout)
+        self.api: Api = self._session
+        """The daemon's operations as futures of its records, on this client's connection."""
 
     def placement_group(
         self,
@@ -59,7 +70,7 @@ class Client:
         )
         return self._create([spec])[0]
 
-    def placement_groups(self, specs: Sequence[Mapping[str, Any]]) -> list[PlacementGroup]:
+    def placement_groups(self, specs: Sequence[Spec]) -> list[PlacementGroup]:
         """Create all of these groups or none. A spec is a dict of `placement_group`'s arguments."""
         return self._create(build_specs(specs))
 
@@ -69,15 +80,15 @@ class Client:
 
     def remove_placement_groups(self, groups: Iterable[GroupHandle | str]) -> None:
         """Remove several groups in one commit."""
-        self.session.remove(ids_of(groups)).result()
+        self.api.remove_groups(ids_of(groups)).result()
 
     def get_placement_group(self, name_or_id: str) -> PlacementGroup:
         """A handle to an existing group. Raises `NotFound`."""
-        return PlacementGroup(self.session, self.session.get(name_or_id).result())
+        return PlacementGroup(self._session, self._session.get(name_or_id).result())
 
     def list_placement_groups(self) -> list[PlacementGroup]:
         """Handles to the live groups of this client's namespace, oldest first."""
-        return [PlacementGroup(self.session, view) for view in self.session.list_groups().result()]
+        return [PlacementGroup(self._session, view) for view in self._session.list_views().result()]
 
     def plan(
         self,
@@ -97,25 +108,25 @@ class Client:
             {"bundles": bundles, "strategy": strategy, "name": name, "lifetime": lifetime}
             | keywords
         )
-        return self.session.plan(spec, hypothetical_nodes).result()
+        return self.api.plan(spec, hypothetical_nodes).result()
 
     def nodes(self) -> list[Node]:
         """The live nodes, and those that died lately."""
-        return self.session.nodes().result()
+        return self.api.list_nodes().result()
 
     def drain_node(
         self, node_id: str, deadline_seconds: float | None = None, *, only_if_idle: bool = False
     ) -> Node:
         """Stop new placements on a node, and move its groups away, with notice, by a deadline."""
-        return self.session.drain(node_id, deadline_seconds, only_if_idle).result()
+        return self.api.drain_node(node_id, deadline_seconds, only_if_idle=only_if_idle).result()
 
     def undrain_node(self, node_id: str) -> Node:
         """Take a drained node back into use."""
-        return self.session.undrain(node_id).result()
+        return self.api.undrain_node(node_id).result()
 
     def pending_resource_requests(self) -> list[GangResourceRequest]:
-        """Every waiting group in rank order, with all of its options."""
-        return self.session.demand().result()
+        """Every waiting group in queue order, with all of its options."""
+        return self.api.list_demand().result()
 
     def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
         """Make a token, which cannot be shown again.
@@ -123,19 +134,19 @@ class Client:
         `role` is admin, node, bridge, autoscaler, read-only, or user. A user's is for `namespace`,
         or this client's.
         """
-        return tokens.create(self.session, name, role, namespace).result()
+        return self.api.create_token(name, role, namespace=namespace).result()
 
     def list_tokens(self) -> list[TokenInfo]:
         """The tokens that are good, oldest first, without their secrets."""
-        return tokens.list_all(self.session).result()
+        return self.api.list_tokens().result()
 
     def revoke_token(self, name: str) -> None:
         """Void a token, and end its open calls. Raises `NotFound`."""
-        tokens.revoke(self.session, name).result()
+        self.api.revoke_token(name).result()
 
     def close(self) -> None:
         """Remove this client's groups, except detached ones, and disconnect."""
-        self.session.close()
+        self._session.end()
 
     def __enter__(self) -> Self:
         return self
@@ -146,11 +157,11 @@ class Client:
     def _create(self, specs: Sequence[PlacementGroupSpec]) -> list[PlacementGroup]:
         if not specs:
             return []
-        creation = self.session.create(specs)
+        creation = self._session.create(specs)
         try:
             views = creation.result()
         except KeyboardInterrupt:
-            self.session.abandon(creation)
+            self._session.abandon(creation)
             raise
         burst.note_creation()
-        return [PlacementGroup(self.session, view) for view in views]
+        return [PlacementGroup(self._session, view) for view in views]

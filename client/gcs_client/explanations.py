@@ -1,5 +1,6 @@
 """Why a group has the option it has, or none, as data that prints as sentences."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +23,7 @@ class OptionExplanation:
     option_index: int
     name: str
     verdict: str
-    rejected_nodes: FrozenDict[int]
+    rejected_nodes: Mapping[str, int]
     nearest_miss: str
     suggestions: tuple[str, ...]
     allowed_in: float

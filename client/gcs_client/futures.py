@@ -1,4 +1,4 @@
-"""Futures that are safe to hand to users."""
+"""Chains futures, and makes them safe to hand to users."""
 
 import logging
 import os
@@ -12,7 +12,32 @@ from typing import Any, TypeAlias, TypeVar
 log = logging.getLogger("gcs_client")
 
 T = TypeVar("T")
+U = TypeVar("U")
 _Callbacks: TypeAlias = SimpleQueue[tuple[Callable[[Future[Any]], object], Future[Any]]]
+
+
+def completed(result: T) -> Future[T]:
+    """A future that is done."""
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+def then(first: Future[T], fn: Callable[[T], U], into: Future[U] | None = None) -> Future[U]:
+    """A future of `fn` of another's result, which fails if either does."""
+    second = into or Future()
+    second.set_running_or_notify_cancel()
+
+    def settle(_: Future[T]) -> None:
+        try:
+            result = fn(first.result())
+        except Exception as error:
+            second.set_exception(error)
+        else:
+            second.set_result(result)
+
+    first.add_done_callback(settle)
+    return second
 
 
 class UserFuture(Future[T]):

@@ -1,22 +1,18 @@
 """The blocking handle to a placement group."""
 
-import threading
-import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from gcs_client.explanations import Explanation
 from gcs_client.futures import UserFuture
 from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
-from gcs_client.snapshots import Placement
-from gcs_client.view import GroupView
-from gcs_client.work import runs
-from gcs_common.model.errors import GcsError
+from gcs_client.snapshots import Placement, SnapshotView
+from gcs_common.transport.trust import Token
+from gcs_common.work import runs
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 if TYPE_CHECKING:
@@ -44,17 +40,7 @@ class PlacementGroup(GroupHandle):
 
     def placements(self) -> Iterator[Placement]:
         """The present placement, if any, then each new one until the group is removed."""
-        news: SimpleQueue[Placement | GcsError | None] = SimpleQueue()
-
-        def iterate() -> Iterator[Placement]:
-            while (item := news.get()) is not None:
-                if isinstance(item, GcsError):
-                    raise item
-                yield item
-
-        iterator = iterate()
-        weakref.finalize(iterator, self._view.unsubscribe, self._stream(news.put))
-        return iterator
+        return self._placements(iter)
 
     def run(
         self,
@@ -73,7 +59,7 @@ class PlacementGroup(GroupHandle):
         launched again, up to `max_restarts` times; after giving way to a notice, always.
         """
         spec = runs.build_spec(command_or_function, per, max_restarts, env, cwd, notice_signal)
-        return self._gang(spec).run()
+        return self._gang(spec, self._token().result()).run()
 
     def ray(self, timeout_seconds: float | None = None) -> "NativeGroup":
         """Wait for a placement, and return the Ray placement group that holds it."""
@@ -81,7 +67,7 @@ class PlacementGroup(GroupHandle):
 
     def explain(self) -> Explanation:
         """Say for each option whether it fits, and what stands in the way."""
-        return self._session.explain(self.id).result()
+        return self._session.explain_group(self.id).result()
 
     def history(self) -> list[HistoryEvent]:
         """Fetch what the group took and why, what it lost, and who moved or removed it."""
@@ -89,11 +75,11 @@ class PlacementGroup(GroupHandle):
 
     def pause(self) -> None:
         """Give the resources back, once running work has had notice, and keep the request."""
-        self._session.pause(self.id).result()
+        self._view.update(self._session.pause_group(self.id).result())
 
     def resume(self) -> None:
         """Let a paused group consider all of its options again."""
-        self._session.resume(self.id).result()
+        self._view.update(self._session.resume_group(self.id).result())
 
     def _placement_within(self, timeout_seconds: float | None) -> Placement:
         ready = self._ready(Future())
@@ -101,21 +87,19 @@ class PlacementGroup(GroupHandle):
             for span in self._wait_spans(timeout_seconds):
                 with suppress(TimeoutError):
                     return ready.result(span)
-            raise TimeoutError(f"{self!r} was not placed within {timeout_seconds} s")
+            raise self._timeout(timeout_seconds)
         finally:
             ready.cancel()
 
-    def _current(self) -> GroupView:
+    def _token(self) -> Future[Token]:
+        token = super()._token()
+        token.result()  # So that `executor` itself raises a refusal.
+        return token
+
+    def _current(self) -> SnapshotView:
         view = super()._current()
         if not view.fresh:
             # A record from a listing or a pickle may be old, so give the daemon time to say so.
-            heard = threading.Event()
-
-            def hear(_: GroupView) -> None:
-                heard.set()
-
-            view.subscribe(hear)
-            heard.wait(_FIRST_NEWS_TIMEOUT)
-            view.unsubscribe(hear)
+            view.wait_for(lambda: True, _FIRST_NEWS_TIMEOUT)
             view.freshen()
         return view

@@ -3,40 +3,45 @@
 import logging
 import math
 import os
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
 from gcs_client.explanations import Explanation
-from gcs_client.session import Session
-from gcs_client.snapshots import Option, Placement
-from gcs_client.specs import Amounts, number, text
+from gcs_client.session import ClientSession
+from gcs_client.snapshots import Option, Placement, SnapshotView
 from gcs_client.submission import Needs
-from gcs_client.view import GroupView, Listener
+from gcs_client.work.dispatch import Dispatcher
 from gcs_client.work.executor import Executor
-from gcs_client.work.gang import Gang, Observer
-from gcs_common.errors import GroupRemoved
-from gcs_common.model.errors import GcsError, InvalidArgument, PermissionDenied, quote
+from gcs_common.model.arguments import Amounts, count, number, text
+from gcs_common.model.errors import GroupRemoved, InvalidArgument, quote
+from gcs_common.transport.feed import Feed
+from gcs_common.transport.retries import Reminder
 from gcs_common.transport.target import Target
+from gcs_common.transport.trust import Token
+from gcs_common.work.gang import Gang, Observer
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import RunSpec
 
 log = logging.getLogger("gcs_client")
 
+T = TypeVar("T")
 H = TypeVar("H", bound="GroupHandle")
 
 _FIRST_REPORT = 5.0
-_LONGEST_SILENCE = 120.0
 
 
 class GroupHandle:
     """A placement group, as seen from this process. It can be pickled and sent to another."""
 
-    def __init__(self, session: Session, view: GroupView) -> None:
+    def __init__(self, session: ClientSession, view: SnapshotView) -> None:
         self._session = session
         self._view = view
 
@@ -58,7 +63,8 @@ class GroupHandle:
     @property
     def active_option_index(self) -> int | None:
         """The index of the chosen option, or None while there is none."""
-        return self._current().active_option_index
+        record = self._current().record
+        return record.active_option_index if record.HasField("active_option_index") else None
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
@@ -90,7 +96,12 @@ class GroupHandle:
         Each task takes `resources`: by default one CPU, or the whole of a bundle that has less.
         It is run again, up to `max_retries` times, if its node, worker or bundle is lost.
         """
-        return Executor(self, resources, bundle_index, max_retries)
+        needs = Needs.parse({} if resources is None else resources, bundle_index)
+        retries = count(max_retries, "max_retries")
+        follow = partial(self._session.follow, self._view)
+        follow()
+        dispatcher = Dispatcher(self._view, self._token(), needs, retries, self._log_wait)
+        return Executor(dispatcher, follow)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GroupHandle) and other.id == self.id
@@ -105,21 +116,19 @@ class GroupHandle:
         record = PlacementGroupTableData()
         record.CopyFrom(self._view.record)
         record.ClearField("lease_id")
-        return _unpickle, (type(self), self._access(), record.SerializeToString())
+        access = replace(self._session.target, token=self._token().result())
+        return _unpickle, (type(self), access, record.SerializeToString())
 
-    def _access(self) -> Target:
-        """The daemon, with the group's secret in place of the client's token."""
-        if not (secret := self._view.secret or self._session.get(self.id).result().secret):
-            raise PermissionDenied(f"this token may not run work in {self!r}")
-        target = self._session.target
-        return replace(target, token=replace(target.token, secret=secret))
+    def _token(self) -> Future[Token]:
+        """The group's own token, which is all that nodes and pickles are given."""
+        return self._session.group_token(self._view)
 
-    def _gang(self, spec: RunSpec) -> Gang:
+    def _gang(self, spec: RunSpec, token: Token) -> Gang:
         """A run in this group, which this process supervises."""
         self._session.follow(self._view)
-        return Gang(self._view, self._access().token, spec, Observer(self._log_wait))
+        return Gang(self._view, token, spec, Observer(self._log_wait))
 
-    def _current(self) -> GroupView:
+    def _current(self) -> SnapshotView:
         """The view, which is kept current from now on."""
         self._session.follow(self._view)
         return self._view
@@ -131,8 +140,9 @@ class GroupHandle:
 
     def _ready(self, future: Future[Placement]) -> Future[Placement]:
         """Have a future complete with the present placement, or the next."""
+        view = self._view
 
-        def settle(view: GroupView) -> None:
+        def settle() -> None:
             if view.error is None and view.placement is None:
                 return
             view.unsubscribe(settle)
@@ -149,34 +159,39 @@ class GroupHandle:
             Future.add_done_callback(future, lambda _: self._view.unsubscribe(settle))
         return future
 
-    def _stream(self, put: Callable[[Placement | GcsError | None], object]) -> Listener:
-        """Pass on each placement once, and at the end None for a removal or else the error."""
-        epoch = None
+    def _placements(self, read: Callable[[Feed[Placement]], T]) -> T:
+        """Feed each placement once to an iterator that `read` makes, for as long as that lasts."""
+        feed: Feed[Placement] = Feed()
+        view, epoch = self._view, None
 
-        def forward(view: GroupView) -> None:
+        def forward() -> None:
             nonlocal epoch
             if view.error is not None:
-                put(None if isinstance(view.error, GroupRemoved) else view.error)
+                feed.put(None if isinstance(view.error, GroupRemoved) else view.error)
             elif (placement := view.placement) is not None and placement.epoch != epoch:
                 epoch = placement.epoch
-                put(placement)
+                feed.put(placement)
 
-        self._session.follow(self._view)
-        self._view.subscribe(forward)
-        return forward
+        self._session.follow(view)
+        view.subscribe(forward)
+        weakref.finalize(iterator := read(feed), view.unsubscribe, forward)
+        return iterator
 
     def _wait_spans(self, timeout: float | None) -> Iterator[float]:
         """Cut a wait into spans, and log between them why it lasts."""
         seconds = math.inf if timeout is None else number(timeout, "timeout_seconds")
         if not seconds >= 0:
             raise InvalidArgument(f"timeout_seconds: is {quote(timeout)}, must be 0 or more")
-        deadline = time.monotonic() + seconds
-        span = _FIRST_REPORT
-        while (left := deadline - time.monotonic()) > span:
-            yield span
-            self._log_wait()
-            span = min(span * 3, _LONGEST_SILENCE)
-        yield max(left, 0)
+        reminder = Reminder(_FIRST_REPORT)
+        deadline = reminder.began + seconds
+        while reminder.due < deadline:
+            yield max(reminder.due - time.monotonic(), 0)
+            if reminder.take():
+                self._log_wait()
+        yield max(deadline - time.monotonic(), 0)
+
+    def _timeout(self, seconds: float | None) -> TimeoutError:
+        return TimeoutError(f"{self!r} was not placed within {seconds} s")
 
     def _log_wait(self) -> None:
         """Say why the group has no placement yet, without waiting for the answer."""
@@ -185,13 +200,13 @@ class GroupHandle:
             if answer.exception() is None and self._view.placement is None:
                 log.warning("still waiting for %r. %s", self, answer.result())
 
-        if outage := self._session.connection.last_error:
+        if outage := self._session.outage:
             log.warning("still waiting for %r: %s", self, outage)
         else:
-            self._session.explain(self.id).add_done_callback(report)
+            self._session.explain_group(self.id).add_done_callback(report)
 
 
-def came_from(group: GroupHandle | str, session: Session) -> TypeGuard[GroupHandle]:
+def came_from(group: GroupHandle | str, session: ClientSession) -> TypeGuard[GroupHandle]:
     """Whether a group is given as a handle that this session made."""
     return isinstance(group, GroupHandle) and group._session is session
 
@@ -202,6 +217,10 @@ def ids_of(groups: Iterable[GroupHandle | str]) -> list[str]:
         raise InvalidArgument(f"groups: is {quote(groups)}, must be a list")
     return [g.id if isinstance(g, GroupHandle) else text(g, "group") for g in groups]
 
+
+# Handles that version 0.1.0 pickled name their target's classes by these modules.
+sys.modules["gcs_client.target"] = sys.modules[Target.__module__]
+sys.modules["gcs_protos.trust"] = sys.modules[Token.__module__]
 
 _unpickled: WeakValueDictionary[tuple[int, Target], GroupHandle] = WeakValueDictionary()
 _unpickling = threading.Lock()
@@ -220,11 +239,11 @@ def _unpickle(kind: type[H], access: Target, encoded: bytes) -> H:
 
 def _guest(access: Target, record: PlacementGroupTableData) -> GroupHandle:
     """A handle on a session of its own, which lasts as long as the group does."""
-    handle = GroupHandle(Session(access, record.namespace), GroupView(record))
-    handle._view.secret = access.token.secret
+    session = ClientSession(access, record.namespace)
+    handle = GroupHandle(session, session.view_of(record, access.token.secret))
 
-    def disconnect(view: GroupView) -> None:
-        if view.error is not None:
+    def disconnect() -> None:
+        if handle._view.error is not None:
             handle._session.disconnect()
 
     handle._view.subscribe(disconnect)

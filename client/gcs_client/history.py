@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gcs_common.model.requirements import option_name
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.history_pb2 import GroupEvent
 
@@ -31,12 +32,6 @@ def history_of(record: PlacementGroupTableData) -> list[HistoryEvent]:
         kind = GroupEvent.Kind.Name(event.kind)
         events.append(HistoryEvent(event.time, kind, index, _describe(event, record)))
     return events
-
-
-def option_name(record: PlacementGroupTableData, index: int) -> str:
-    """An option's number and name, as in `option 1 (small)`."""
-    name = record.scheduling_strategy[index].name
-    return f"option {index} ({name})" if name else f"option {index}"
 
 
 def _describe(event: GroupEvent, record: PlacementGroupTableData) -> str:

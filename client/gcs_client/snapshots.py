@@ -1,11 +1,14 @@
 """Immutable pictures of a group's options and placement, in the units that users write."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from gcs_client.native import native_group
 from gcs_common.model import requirements
 from gcs_common.model.quantities import to_amounts
+from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.spec_pb2 import Strategy
 
@@ -72,23 +75,37 @@ class Placement:
 
     def ray(self) -> "NativeGroup":
         """The Ray placement group that holds this placement, which a bridge made."""
-        from gcs_client.ray import native_group
-
-        return native_group(self)
+        first = self.bundles[0]
+        return native_group(self.placement_group_id, first.epoch, first.agent_id)
 
 
 _options: WeakKeyDictionary[requirements.Requirements, tuple[Option, ...]] = WeakKeyDictionary()
 
 
-def options_of(required: requirements.Requirements) -> tuple[Option, ...]:
-    """A group's options as users read them."""
-    if required not in _options:
-        _options[required] = tuple(_option(option) for option in required.options)
-    return _options[required]
+class SnapshotView(GroupView):
+    """A view that makes each snapshot once. A session's handles to one group share it."""
+
+    _placement: Placement | None = None
+
+    @cached_property
+    def options(self) -> tuple[Option, ...]:
+        """The group's options."""
+        if (required := self.requirements) not in _options:
+            _options[required] = tuple(map(_option, required.options))
+        return _options[required]
+
+    @property
+    def placement(self) -> Placement | None:
+        """The placement, while it is complete and confirmed."""
+        with self.lock:
+            if self.record.state != PlacementGroupTableData.CREATED:
+                return None
+            if self._placement is None or self._placement.epoch != self.record.epoch:
+                self._placement = _placement(self.record, self.options)
+            return self._placement
 
 
-def placement_of(record: PlacementGroupTableData, options: tuple[Option, ...]) -> Placement:
-    """The placement in the record of a CREATED group."""
+def _placement(record: PlacementGroupTableData, options: tuple[Option, ...]) -> Placement:
     option = options[record.active_option_index]
     endpoints = {node.node_id: (node.address, node.agent_id) for node in record.endpoints}
     parts = enumerate(zip(record.bundles, record.grants, option.bundles, strict=True))

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import NamedTuple, Self
 
-from gcs_client import specs
-from gcs_common.errors import InfeasibleOnActiveOption
-from gcs_common.model.errors import InvalidArgument, quote
+from gcs_common.model import arguments
+from gcs_common.model.errors import InfeasibleOnActiveOption, InvalidArgument, quote
 from gcs_common.model.quantities import Resources, parse_resources, to_amounts
 from gcs_common.model.requirements import Bundle, Option
 
@@ -18,12 +17,12 @@ class Needs(NamedTuple):
     bundle_index: int | None
 
     @classmethod
-    def parse(cls, resources: specs.Amounts, bundle_index: int | None) -> Self:
+    def parse(cls, resources: arguments.Amounts, bundle_index: int | None) -> Self:
         """Validate a user's arguments."""
         index: object = -1 if bundle_index is None else bundle_index
         if not isinstance(index, Integral) or int(index) < -1:
             raise InvalidArgument(f"bundle_index: is {quote(index)}, must be an index, -1 or None")
-        amounts = parse_resources(specs.to_amounts(resources, "resources"), "resources")
+        amounts = parse_resources(arguments.amounts(resources, "resources"), "resources")
         return cls(amounts, None if index == -1 else int(index))
 
     def fit(self, bundle: Bundle) -> bool:

@@ -2,24 +2,19 @@
 
 from collections.abc import Callable
 
-from gcs_client.view import GroupView
-from gcs_common.errors import Unproven
-from gcs_common.model.errors import GcsError, NotFound, Unauthenticated
-from gcs_common.transport.calls import Call
+from gcs_common.model.errors import GcsError, NotFound
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall
+from gcs_common.work.view import GroupView
 from gcs_protos.v1 import group_service_pb2 as pb
 
 
-def _may_return(error: GcsError) -> bool:
-    """Anything may pass, even a stranger on the port, but the daemon's own refusal of the token."""
-    return isinstance(error, Unproven) or not isinstance(error, Unauthenticated)
-
-
-class Watch(Call[pb.WatchPlacementGroupsResponse]):
+class Watch(ClientCall[pb.WatchPlacementGroupsResponse]):
     """Follows one group until it is removed."""
 
     def __init__(self, view: GroupView) -> None:
         request = pb.WatchPlacementGroupsRequest(placement_group_id=view.id)
-        super().__init__(request, pb.WatchPlacementGroupsResponse)
+        super().__init__(request, pb.WatchPlacementGroupsResponse, retries.while_token_is_good)
         self._view = view
 
     def received(self, response: pb.WatchPlacementGroupsResponse) -> None:
@@ -27,9 +22,8 @@ class Watch(Call[pb.WatchPlacementGroupsResponse]):
             self._view.update(record)
         self._view.freshen()
 
-    def interrupted(self, error: GcsError) -> bool:
+    def interrupted(self, error: GcsError) -> None:
         self._view.freshen()
-        return _may_return(error)
 
     def ended(self, error: GcsError | None) -> None:
         if isinstance(error, NotFound):
@@ -38,11 +32,12 @@ class Watch(Call[pb.WatchPlacementGroupsResponse]):
             self._view.end(error)
 
 
-class Lease(Call[pb.HoldLeaseResponse]):
+class Lease(ClientCall[pb.HoldLeaseResponse]):
     """Keeps a lease alive, and follows its groups."""
 
     def __init__(self, lease_id: str, refresh: Callable[[GroupView], object]) -> None:
-        super().__init__(pb.HoldLeaseRequest(lease_id=lease_id), pb.HoldLeaseResponse)
+        request = pb.HoldLeaseRequest(lease_id=lease_id)
+        super().__init__(request, pb.HoldLeaseResponse, retries.while_token_is_good)
         self.id = lease_id
         self._views: dict[str, GroupView] = {}
         self._refresh = refresh
@@ -66,9 +61,8 @@ class Lease(Call[pb.HoldLeaseResponse]):
         while response.caught_up and self._unheard:
             self._refresh(self._views.pop(self._unheard.pop()))
 
-    def interrupted(self, error: GcsError) -> bool:
+    def interrupted(self, error: GcsError) -> None:
         self._unheard = set(self._views)
-        return _may_return(error)
 
     def ended(self, error: GcsError | None) -> None:
         for view in self._views.values():

@@ -1,7 +1,6 @@
 """Runs an agent, from finding what the machine has to retiring its node."""
 
 import asyncio
-import math
 import resource
 import secrets
 import signal
@@ -21,7 +20,6 @@ from gcs.agent.settings import NodeSettings
 from gcs.rpc import listen, make_server
 from gcs_common.model import limits
 from gcs_common.model.errors import GcsError
-from gcs_common.transport.calls import Unary
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
 from gcs_protos.v1.node_service_pb2 import DrainNodeRequest, DrainNodeResponse
@@ -134,9 +132,7 @@ async def _drain(connection: Connection, link: Link, holder: BundleHolder, secon
                 request = DrainNodeRequest(
                     request_id=secrets.token_hex(16), node_id=node_id, deadline_seconds=seconds
                 )
-                call = Unary(request, DrainNodeResponse, lambda _: None, math.inf)
-                connection.start(call)
-                await asyncio.wrap_future(call.future)
+                await asyncio.wrap_future(connection.call(request, DrainNodeResponse))
             await asyncio.wrap_future(emptied)
     except (TimeoutError, GcsError) as error:
         log.warning("the node could not be drained", cause=str(error) or "the deadline has passed")

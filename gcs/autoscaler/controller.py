@@ -14,7 +14,7 @@ from gcs.autoscaler.fleet import Census, InstanceFleet, out_of_stock
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import Plan, plan
 from gcs.autoscaler.providers import Instance, Launch, OutOfStock, Provider
-from gcs_client import Client, autoscaling
+from gcs_client import Client
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, GcsError, NotFound
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
@@ -31,8 +31,8 @@ class Autoscaler:
     """Acts only on a view that it has just fetched, so it does nothing while the daemon is away."""
 
     def __init__(self, config: AnyConfig, client: Client, provider: Provider | None = None) -> None:
-        self._config, self._session = config, client.session
-        self._view = autoscaling.poll(self._session).result()
+        self._config, self._api = config, client.api
+        self._view = self._api.poll_cluster().result()
         self.run_id = secrets.token_hex(4)
         self.provider = provider or providers.find(config.provider.type)(
             config.provider, f"gcs-{config.name}-{self._view.cluster_id[:12]}"
@@ -55,9 +55,7 @@ class Autoscaler:
     def take_over(self) -> None:
         """Have the daemon refuse any earlier run under this name, and keep what it reported."""
         name = self._config.name
-        standing = {
-            s.report.name: s.report for s in autoscaling.autoscalers(self._session).result()
-        }
+        standing = {s.report.name: s.report for s in self._api.list_autoscalers().result()}
         self._report(standing.get(name) or AutoscalerReport(name=name))
 
     def run(self, node_token: str) -> NoReturn:
@@ -80,7 +78,7 @@ class Autoscaler:
 
     def poll(self, wait: float = 0) -> None:
         """Bring the view up to date, after waiting for a change if there has been none."""
-        view = autoscaling.poll(self._session, self._view.version, wait).result()
+        view = self._api.poll_cluster(self._view.version, wait).result()
         if view.version == self._view.version:
             self._view.time = view.time
         else:
@@ -121,7 +119,7 @@ class Autoscaler:
 
     def _report(self, content: AutoscalerReport) -> None:
         content.run_id = self.run_id
-        autoscaling.report(self._session, content, self._ttl).result()
+        self._api.report_autoscaler(content, self._ttl).result()
 
     def _surplus(self, census: Census, plan: Plan) -> list[Instance]:
         """The instances to give back. None is in the plan, or holds a bundle as far as is known."""
@@ -150,7 +148,7 @@ class Autoscaler:
         for instance in surplus:
             if instance.id in census.running:
                 node_id = census.running[instance.id][1].node_id
-                drains[instance] = self._session.drain(node_id, None, only_if_idle=True)
+                drains[instance] = self._api.drain_node(node_id, only_if_idle=True)
             else:
                 self._terminate(instance, "the rest of its gang cannot be had")
         for instance, drain in drains.items():
@@ -169,7 +167,7 @@ class Autoscaler:
 
     def _launch(self, launches: Counter[str], token: str, now: float) -> None:
         """Stop at the first failure, since the rest of the plan may have rested on it."""
-        address = self._config.node_address or ",".join(map(str, self._session.target.addresses))
+        address = self._config.node_address or ",".join(map(str, self._api.target.addresses))
         # The dearest types are the likeliest to be scarce, and so leave least to undo.
         types = self._config.node_types
         for name in sorted(launches, key=lambda name: -(types[name].price or 0)):

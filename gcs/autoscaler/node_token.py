@@ -18,7 +18,7 @@ def node_token(client: Client, name: str, run_id: str) -> str:
             token = Token.parse(given)
         except InvalidArgument as error:
             raise InvalidArgument(f"{VARIABLE}: the {error}") from None
-        if token.secret == client.session.target.token.secret:
+        if token.secret == client.api.target.token.secret:
             raise InvalidArgument(f"{VARIABLE}: is the autoscaler's own token, not a node token")
         return token.reveal()
     try:

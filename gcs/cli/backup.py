@@ -1,7 +1,5 @@
 """`gcs backup`, `gcs restore` and `gcs release`."""
 
-import time
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
@@ -13,12 +11,8 @@ from gcs.cli.connection import connected, find_node
 from gcs.store import open_store
 from gcs.store.backup_file import read_backup, write_backup
 from gcs_client import Client
-from gcs_client.pages import collect
-from gcs_common.model import limits
-from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.transport import local
-from gcs_common.transport.calls import Call
-from gcs_protos.v1 import backup_service_pb2 as pb
 
 _RESTORE_TIMEOUT = 60.0
 
@@ -31,9 +25,7 @@ def backup(
     """Copy a running cluster's state to a file. This takes an admin token."""
     if file.exists():
         raise FailedPrecondition(f"{file} exists, and a backup never overwrites a file")
-    download = _Download()
-    client.session.connection.start(download)
-    taken = download.future.result()
+    taken = client.api.take_backup().result()
     write_backup(file, taken)
     print(f"wrote {len(taken.records):,} records to {file}")
 
@@ -51,10 +43,9 @@ def restore(
     ] = None,
 ) -> None:
     """Load a backup where no cluster is stored. Stop the old daemons first."""
+    # The other commands need none of the daemon.
     from gcs.server.data_dir import DataDir
-    from gcs.server.recovery import (
-        restore as restoring,  # The other commands need none of the daemon.
-    )
+    from gcs.server.recovery import restore as restoring
 
     if _is_typed(ctx, "data_dir"):
         if _is_typed(ctx, "store"):
@@ -92,13 +83,11 @@ def release(
     """
     if bool(node_ids) + known + every > 1:
         raise InvalidArgument("give only one of node ids, --known and --all")
-    session = client.session
     if node_ids:
         listed = client.nodes()
         node_ids = [find_node(listed, typed).node_id for typed in node_ids]
     else:
-        listing, page_type = pb.ListQuarantinedNodesRequest(), pb.ListQuarantinedNodesResponse
-        nodes = collect(session.call, listing, page_type, lambda page: page.nodes).result()
+        nodes = client.api.list_quarantined_nodes().result()
         if known:
             nodes = [node for node in nodes if node.known and not node.unknown_group_ids]
         if not nodes:
@@ -112,30 +101,6 @@ def release(
             output.table(("NODE", "HOST", "IN BACKUP", "GROUPS WHOSE WORK A RELEASE ENDS"), rows)
             return
         node_ids = [node.node_id for node in nodes]
-    request = pb.ReleaseNodesRequest(request_id=session.request_id(), node_ids=node_ids)
-    session.call(request, pb.ReleaseNodesResponse).result()
+    client.api.release_nodes(node_ids).result()
     for node_id in node_ids:
         print(f"released {node_id}")
-
-
-class _Download(Call[pb.TakeBackupResponse]):
-    """Starts again if it is cut off, since the parts of two backups do not make one."""
-
-    def __init__(self) -> None:
-        super().__init__(pb.TakeBackupRequest(), pb.TakeBackupResponse)
-        self.future: Future[pb.TakeBackupResponse] = Future()
-        self._backup = pb.TakeBackupResponse()
-        self._deadline = time.monotonic() + limits.RETRY_SECONDS
-
-    def received(self, response: pb.TakeBackupResponse) -> None:
-        self._backup.MergeFrom(response)
-
-    def interrupted(self, error: GcsError) -> bool:
-        self._backup.Clear()
-        return error.retryable and time.monotonic() < self._deadline
-
-    def ended(self, error: GcsError | None) -> None:
-        if error is None:
-            self.future.set_result(self._backup)
-        else:
-            self.future.set_exception(error)

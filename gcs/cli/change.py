@@ -20,8 +20,8 @@ def pause(
     as_json: options.Json = False,
 ) -> None:
     """Give a group's work notice, then free its resources. It keeps its request."""
-    calls = [client.session.pause(group_id) for group_id in _live_ids(client, groups)]
-    records = [call.result().record for call in calls]
+    calls = [client.api.pause_group(group_id) for group_id in _live_ids(client, groups)]
+    records = [call.result() for call in calls]
     report(settle(client, records, Record.PAUSED, wait, timeout), as_json)
 
 
@@ -34,8 +34,8 @@ def resume(
     as_json: options.Json = False,
 ) -> None:
     """Let a paused group consider all of its options again."""
-    calls = [client.session.resume(group_id) for group_id in _live_ids(client, groups)]
-    records = [call.result().record for call in calls]
+    calls = [client.api.resume_group(group_id) for group_id in _live_ids(client, groups)]
+    records = [call.result() for call in calls]
     report(settle(client, records, Record.CREATED, wait, timeout), as_json)
 
 

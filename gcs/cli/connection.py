@@ -1,28 +1,22 @@
-"""A command's line to the daemon, and finding the groups and nodes that its arguments name."""
+"""Connects a command to the daemon, and finds the groups and nodes that its arguments name."""
 
 import shlex
 import sys
 import threading
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
+import gcs_client
 from gcs.cli import options, text
 from gcs.cli.output import LiveLine
-from gcs_client import Client, Node, PlacementGroupTableData
-from gcs_client.pages import collect
-from gcs_client.session import Session
-from gcs_client.specs import text as check_text
+from gcs_client import Api, Client, Node, PlacementGroupTableData
 from gcs_common.model.errors import GcsError, InvalidArgument, NotFound, quote
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.model.text import normal
-from gcs_common.transport.connection import Connection
-from gcs_common.transport.target import Target
-from gcs_protos.v1 import group_service_pb2 as pb
 
 Record = PlacementGroupTableData
 
@@ -38,21 +32,21 @@ def connect(
     namespace: options.Namespace = DEFAULT_NAMESPACE,
 ) -> Client:
     """Connect to the daemon, and say what is wrong while that takes long."""
-    session = Session(Target.discover(address, token), namespace)
+    client = Client(address, token=token, namespace=namespace)
     with LiveLine() as line:
-        waiting = f"waiting for the daemon at {session.target.addresses[0]}"
-        session.open(_CONNECT_SECONDS, lambda: line.show(waiting))
+        waiting = f"waiting for the daemon at {client.api.target.addresses[0]}"
+        client.api.open(_CONNECT_SECONDS, lambda: line.show(waiting))
     if line.visible:
-        threading.Thread(target=_report_outages, args=[session.connection], daemon=True).start()
-    return Client(session)
+        threading.Thread(target=_report_outages, args=[client.api], daemon=True).start()
+    return client
 
 
-def _report_outages(connection: Connection) -> None:
+def _report_outages(api: Api) -> None:
     """Calls are repeated while the daemon is away, which would otherwise look like a hang."""
     reported = False
     while True:
         time.sleep(_OUTAGE_POLL_SECONDS)
-        if (outage := connection.last_error) and not reported:
+        if (outage := api.outage) and not reported:
             print(f"gcs: {text.plain(str(outage))}; trying again", file=sys.stderr)
         reported = outage is not None
 
@@ -63,22 +57,10 @@ connected = options.provide("client", connect)
 
 def find_group(client: Client, typed: str) -> Record:
     """The group with a name, an id or the start of an id. It may have been removed lately."""
-    request = pb.GetPlacementGroupRequest(
-        name_or_id=check_text(typed, "group"), namespace=client.session.namespace, abbreviated=True
-    )
     try:
-        return client.session.call(request, pb.GetPlacementGroupResponse).result().group
+        return client.api.get_group(typed, abbreviated=True).result()
     except NotFound as error:
         raise NotFound(f"{error}. `gcs list -A` shows all groups") from None
-
-
-def fetch_groups(client: Client, all_namespaces: bool) -> Future[list[Record]]:
-    """The records of live groups, without the views that handles would need."""
-    session = client.session
-    request = pb.ListPlacementGroupsRequest(
-        namespace=session.namespace, all_namespaces=all_namespaces
-    )
-    return collect(session.call, request, pb.ListPlacementGroupsResponse, lambda page: page.groups)
 
 
 def find_node(nodes: list[Node], typed: str) -> Node:
@@ -99,15 +81,15 @@ def find_node(nodes: list[Node], typed: str) -> Node:
 
 def _hasty_client(ctx: typer.Context) -> Client:
     """A client that gives up soon, since a shell is waiting for it."""
-    target = Target.discover(ctx.params.get("address"), ctx.params.get("token"))
-    session = Session(target, ctx.params.get("namespace") or "", _COMPLETION_SECONDS)
-    session.open()
-    return Client(session)
+    address, token, namespace = map(ctx.params.get, ("address", "token", "namespace"))
+    return gcs_client.connect(
+        address, token=token, namespace=namespace or "", timeout=_COMPLETION_SECONDS
+    )
 
 
 def _complete_groups(ctx: typer.Context) -> list[str]:
     with suppress(GcsError):
-        records = fetch_groups(_hasty_client(ctx), all_namespaces=False).result()
+        records = _hasty_client(ctx).api.list_groups().result()
         return _words(record.name or text.short(record.placement_group_id) for record in records)
     return []
 

@@ -12,9 +12,8 @@ from gcs.cli.explain import print_explanation
 from gcs.cli.spec_options import with_specs
 from gcs.cli.wait import settle
 from gcs_client import AlreadyExists, Client, FailedPrecondition, NotFound
-from gcs_client.history import option_name
 from gcs_common.model.errors import quote
-from gcs_common.model.requirements import parse_requirements
+from gcs_common.model.requirements import option_name, parse_requirements
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 _REASONS_SHOWN = 3
@@ -57,26 +56,25 @@ def create(
             output.say(f"passed over {option_name(record, index)}: {reason}", indent=2)
     if len(records) == 1 and records[0].state == Record.PENDING:
         with suppress(FailedPrecondition):
-            explanation = client.session.explain(records[0].placement_group_id).result()
+            explanation = client.api.explain_group(records[0].placement_group_id).result()
             print_explanation(explanation, records[0].scheduling_strategy, indent=2)
 
 
 def _apply(client: Client, specs: Sequence[PlacementGroupSpec]) -> list[tuple[Record, bool]]:
     """Each spec's group, and whether it had to be created."""
-    session = client.session
-    lookups = {spec.name: session.get(spec.name) for spec in specs if spec.name}
+    lookups = {spec.name: client.api.get_group(spec.name) for spec in specs if spec.name}
     existing: dict[str, Record] = {}
     for name, lookup in lookups.items():
         with suppress(NotFound):
-            if (record := lookup.result().record).name == name:
+            if (record := lookup.result()).name == name:
                 existing[name] = record
     for spec in specs:
         if spec.name in existing:
             _check_same(spec, existing[spec.name])
     missing = [spec for spec in specs if spec.name not in existing]
-    created = iter(session.create(missing).result() if missing else ())
+    created = iter(client.api.create_groups(missing).result() if missing else ())
     return [
-        (existing[spec.name], False) if spec.name in existing else (next(created).record, True)
+        (existing[spec.name], False) if spec.name in existing else (next(created), True)
         for spec in specs
     ]
 

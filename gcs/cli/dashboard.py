@@ -29,7 +29,7 @@ def dashboard(
     """
     # This proves that the daemon lives, and so that the port in its folder is still its own.
     with connect(address, token) as client:
-        target = client.session.target
+        target = client.api.target
     folder = local.local_data_dir()
     passes, own = Passes(folder / FOLDER), local.Credentials.read(folder)
     is_own = own is not None and Target.discover(own.address, own.token) == target

@@ -18,7 +18,7 @@ def demand(client: Client, as_json: options.Json = False) -> None:
     if as_json:
         output.print_json(requests)
     elif requests:
-        print_demand(requests, client.session.namespace)
+        print_demand(requests, client.api.namespace)
     else:
         typer.echo("Nothing is waiting.", err=True)
 

@@ -7,8 +7,7 @@ from itertools import groupby
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import Group, Record, connected, find_group
 from gcs.cli.explain import print_explanation
-from gcs_client import Client
-from gcs_client.history import history_of
+from gcs_client import Client, history_of
 from gcs_protos.v1.spec_pb2 import Policy
 
 _PLACEMENT_ROWS = 32
@@ -36,7 +35,7 @@ def describe(client: Client, group: Group, as_json: options.Json = False) -> Non
         asked = enumerate(record.scheduling_strategy)
         output.table((), [(f"{i} {o.name}", shapes.option(o)) for i, o in asked], indent=2)
     else:
-        explanation = client.session.explain(record.placement_group_id).result()
+        explanation = client.api.explain_group(record.placement_group_id).result()
         print_explanation(explanation, record.scheduling_strategy, indent=2)
     if record.bundles:
         print()

@@ -28,7 +28,7 @@ def drain(
 ) -> None:
     """Place nothing more on a node, and move its groups away, with notice, by a deadline."""
     # Sent together, so that no group moves from one of these nodes to another.
-    calls = [client.session.drain(node, deadline, False) for node in _live_ids(client, nodes)]
+    calls = [client.api.drain_node(node, deadline) for node in _live_ids(client, nodes)]
     drained = [call.result() for call in calls]
     if wait or timeout is not None:
         _await_empty(client, drained, time.monotonic() + (math.inf if timeout is None else timeout))

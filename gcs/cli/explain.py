@@ -24,7 +24,7 @@ _VERDICTS = {
 def explain(client: Client, group: Group, as_json: options.Json = False) -> None:
     """Say for each option of a group whether it fits, and what stands in the way."""
     record = find_group(client, group)
-    explanation = client.session.explain(record.placement_group_id).result()
+    explanation = client.api.explain_group(record.placement_group_id).result()
     if as_json:
         output.print_json(asdict(explanation))
     else:
@@ -35,7 +35,7 @@ def explain(client: Client, group: Group, as_json: options.Json = False) -> None
 @connected
 def plan(client: Client, specs: list[PlacementGroupSpec], as_json: options.Json = False) -> None:
     """Say what `gcs create` would get, and change nothing. Several groups are each tried alone."""
-    explanations = [answer.result() for answer in list(map(client.session.plan, specs))]
+    explanations = [answer.result() for answer in list(map(client.api.plan, specs))]
     if as_json:
         output.print_each([asdict(explanation) for explanation in explanations])
         return

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gcs.cli import options, output, shapes, text
-from gcs.cli.connection import Record, connected, fetch_groups, find_node
+from gcs.cli.connection import Record, connected, find_node
 from gcs_client import Client
 from gcs_common.model.text import normal
 
@@ -44,7 +44,7 @@ def list_groups(
     as_json: options.Json = False,
 ) -> None:
     """List live groups, oldest first."""
-    records = fetch_groups(client, all_namespaces).result()
+    records = client.api.list_groups(all_namespaces=all_namespaces).result()
     if state:
         states = {Record.State.Value(wanted.name) for wanted in state}
         records = [record for record in records if record.state in states]
@@ -62,7 +62,7 @@ def list_groups(
     elif records:
         print_groups(records, all_namespaces)
     else:
-        scope = "" if all_namespaces else f" in the namespace {client.session.namespace!r}"
+        scope = "" if all_namespaces else f" in the namespace {client.api.namespace!r}"
         typer.echo(f"No groups found{scope}.", err=True)
 
 

@@ -9,7 +9,7 @@ import typer
 from gcs.cli import text
 from gcs.cli.connection import Group, connected, find_group
 from gcs_client import Client, NotFound
-from gcs_client.work import detached, endings
+from gcs_common.work import endings
 
 
 @connected
@@ -23,7 +23,7 @@ def logs(
     """Show the output of a detached run, also after it has ended and its group is gone."""
     with suppress(NotFound):
         group = find_group(client, group).placement_group_id
-    for page in detached.read_log(client.session, group, follow):
+    for page in client.api.read_run_log(group, follow=follow):
         for entry in page.entries:
             if entry.HasField("output"):
                 endings.write(entry.output, "rank")

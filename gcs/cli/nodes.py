@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gcs.cli import options, output, text
-from gcs.cli.connection import connected, fetch_groups, find_node, node_argument
+from gcs.cli.connection import connected, find_node, node_argument
 from gcs.cli.groups import on_node, print_groups
 from gcs.cli.output import Colored
 from gcs_client import Client, Node
@@ -111,7 +111,7 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         "Each GPU": ", ".join(devices),
     }
     output.table((), [fact for fact in facts.items() if fact[1]])
-    if groups := on_node(fetch_groups(client, all_namespaces=True).result(), node.node_id):
+    if groups := on_node(client.api.list_groups(all_namespaces=True).result(), node.node_id):
         print()
         output.heading("Groups")
         print_groups(groups, namespaces=True, indent=2)

@@ -6,6 +6,8 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any, cast
 
@@ -15,9 +17,9 @@ from gcs.cli import options, output
 from gcs.cli.connection import connected, find_group
 from gcs.cli.spec_options import read_specs
 from gcs_client import Client, PlacementGroup, RankFailed
-from gcs_client.work import detached, runs
-from gcs_client.work.gang import exit_code_of
 from gcs_common.model.errors import InvalidArgument
+from gcs_common.work import runs
+from gcs_common.work.gang import exit_code_of
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.work_pb2 import RunSpec
 
@@ -76,30 +78,38 @@ def run(
       gcs run --bundle 2xGPU=8 --fallback GPU=8 --per gpu --max-restarts 3 -- python train.py
       gcs run --detach --name train -f train.yaml -- python train.py
     """
-    spec = runs.build_spec(command, per, max_restarts, _variables(env or []), cwd, notice_signal)
+    variables = _variables(env or [])
+    # Checked now, so that no group is created for a run that is not valid.
+    spec = runs.build_spec(command, per, max_restarts, variables, cwd, notice_signal)
     if group is not None and request is not None:
         raise InvalidArgument("--group names an existing group, so no other flag may describe one")
     _stop_as_on_ctrl_c(signal.SIGTERM, signal.SIGHUP)
     with client:
         if group is None:
-            handle = _create(client, request or read_specs(bundles=["CPU=1"])[0], detach)
+            request = request or read_specs(bundles=["CPU=1"])[0]
+            request.detached = detach
+            (handle,) = client.placement_groups([request])
         else:
             handle = client.get_placement_group(find_group(client, group).placement_group_id)
         if detach:
             _hand_over(client, handle, spec, owned=group is None)
-        else:
-            _attend(handle, spec)
+            return
+        logging.basicConfig(format="gcs: %(message)s", level=logging.INFO)
+        with _exiting_as_the_run_did():
+            handle.run(
+                command,
+                per=per,
+                max_restarts=max_restarts,
+                env=variables,
+                cwd=cwd,
+                notice_signal=notice_signal,
+            )
 
 
-def _create(client: Client, request: PlacementGroupSpec, detach: bool) -> PlacementGroup:
-    request.detached = detach
-    return client._create([request])[0]
-
-
-def _attend(group: PlacementGroup, spec: RunSpec) -> None:
-    logging.basicConfig(format="gcs: %(message)s", level=logging.INFO)
+@contextmanager
+def _exiting_as_the_run_did() -> Iterator[None]:
     try:
-        group._gang(spec).run()
+        yield
     except RankFailed as failure:
         print(f"gcs: {failure}", file=sys.stderr)
         raise typer.Exit(exit_code_of(failure)) from None
@@ -109,7 +119,7 @@ def _attend(group: PlacementGroup, spec: RunSpec) -> None:
 
 def _hand_over(client: Client, group: PlacementGroup, spec: RunSpec, owned: bool) -> None:
     try:
-        detached.start(client.session, group.id, spec, remove_group=owned)
+        client.api.start_run(group.id, spec, remove_group=owned).result()
     except BaseException:
         if owned:
             client.remove_placement_group(group)

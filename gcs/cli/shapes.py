@@ -5,7 +5,7 @@ from itertools import groupby
 
 from gcs.cli import text
 from gcs.cli.output import Colored
-from gcs_client.history import option_name
+from gcs_common.model.requirements import option_name
 from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import PACK, BundleSpec, SchedulingOption, Strategy

@@ -16,10 +16,10 @@ from gcs.cli.options import (
     seconds_option,
 )
 from gcs.config.amounts import parse_seconds
-from gcs_client.specs import build_spec
 from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.requirements import STRATEGIES
+from gcs_common.model.specs import build_spec
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 _SHAPE, _POLICY = "Group", "Policy"

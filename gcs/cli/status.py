@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gcs.cli import options, output, text
-from gcs.cli.connection import Record, connected, fetch_groups
+from gcs.cli.connection import Record, connected
 from gcs.cli.demand import print_demand
 from gcs.cli.groups import print_groups
 from gcs.cli.nodes import print_nodes, state
@@ -16,8 +16,8 @@ _ROWS = 10
 @connected
 def status(client: Client, as_json: options.Json = False) -> None:
     """Show the cluster at a glance: its nodes, the groups of every namespace, and what waits."""
-    session = client.session
-    pending = session.nodes(), fetch_groups(client, all_namespaces=True), session.demand()
+    api = client.api
+    pending = api.list_nodes(), api.list_groups(all_namespaces=True), api.list_demand()
     nodes, groups, demand = pending[0].result(), pending[1].result(), pending[2].result()
     if as_json:
         output.print_json({"nodes": nodes, "groups": groups, "demand": demand})
@@ -38,7 +38,7 @@ def status(client: Client, as_json: options.Json = False) -> None:
     output.heading(f"Groups: {_tally(Record.State.Name(group.state) for group in groups)}")
     if groups:
         shown = groups[:_ROWS]
-        print_groups(shown, any(g.namespace != session.namespace for g in shown), indent=2)
+        print_groups(shown, any(g.namespace != api.namespace for g in shown), indent=2)
         _print_rest(len(groups), "gcs list -A")
     else:
         output.say("`gcs create --bundle CPU=1` asks for one.", indent=2)
@@ -46,7 +46,7 @@ def status(client: Client, as_json: options.Json = False) -> None:
     print()
     output.heading(f"Pending demand: {text.count(len(demand), 'group') if demand else 'none'}")
     if demand:
-        print_demand(demand[:_ROWS], session.namespace, indent=2)
+        print_demand(demand[:_ROWS], api.namespace, indent=2)
         _print_rest(len(demand), "gcs demand")
         output.say("`gcs explain GROUP` says why a group waits.", indent=2)
 

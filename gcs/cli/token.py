@@ -6,7 +6,7 @@ import typer
 
 from gcs.cli import options, output, text
 from gcs.cli.connection import connect
-from gcs_client.tokens import ROLES
+from gcs_client import ROLES
 
 token = typer.Typer(
     help="Create, list and revoke tokens. This takes an admin token.",

@@ -1,16 +1,14 @@
 """`gcs wait`, and the waiting that other commands do with `--wait`."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from gcs.cli import options, output, shapes
 from gcs.cli.connection import Groups, Record, connected, find_group
 from gcs.cli.exits import TimedOut
-from gcs_client import Client, GcsError, GroupRemoved, NotFound
-from gcs_client.view import GroupView
+from gcs_client import Client, GcsError, NotFound
 
 _FIRST_REPORT = 0.2
 _REPORT_INTERVAL = 1.0
@@ -74,28 +72,32 @@ def wait_until(
 def _await_one(
     client: Client, record: Record, state: int, deadline: float, line: output.LiveLine
 ) -> Record:
-    session, title = client.session, shapes.title(record)
-    view, over, reached = GroupView(record), threading.Event(), []
+    api, title = client.api, shapes.title(record)
+    watch = api.watch_groups(record.placement_group_id, reopen=True)
+    wanted = (state, Record.REMOVED)
 
-    def hear(view: GroupView) -> None:
-        if view.record.state == state:
-            reached.append(view.record)
-        if reached or view.error:
-            over.set()
+    def done(seconds: float) -> bool:
+        nonlocal record
+        until = time.monotonic() + seconds
+        with suppress(TimeoutError):
+            while record.state not in wanted and (
+                news := watch.get(max(0, until - time.monotonic()))
+            ):
+                for changed in news.groups:
+                    record = record if record.state in wanted else changed
+        return record.state in wanted
 
     def why() -> str:
-        reason = session.connection.last_error or shapes.standing(view.record)
-        if not session.connection.last_error:
+        reason = api.outage or shapes.standing(record)
+        if not api.outage:
             with suppress(GcsError, TimeoutError):
-                reason = session.explain(view.id).result(_REPORT_INTERVAL).summary
+                reason = (
+                    api.explain_group(record.placement_group_id).result(_REPORT_INTERVAL).summary
+                )
         return f"waiting for {title}. {reason}"
 
-    view.subscribe(hear)
-    session.follow(view)
-    wait_until(over.wait, why, deadline, line)
-    if reached:
-        return reached[0]
-    if isinstance(view.error, GroupRemoved):
-        raise NotFound(f"{title} was removed: {view.error.cause}")
-    assert view.error
-    raise view.error
+    with closing(watch):
+        wait_until(done, why, deadline, line)
+    if record.state == Record.REMOVED:
+        raise NotFound(f"{title} was removed: {record.removal_cause}")
+    return record

@@ -2,37 +2,17 @@
 
 import time
 from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import Record, connected, find_group, group_argument
-from gcs_client import Client, GcsError, NotFound
-from gcs_client.history import history_of
-from gcs_common.transport.calls import Call
-from gcs_protos.v1 import group_service_pb2 as pb
+from gcs_client import Client, GcsError, NotFound, history_of
+from gcs_common.transport.feed import Feed
+
+T = TypeVar("T")
 
 _QUIET_SECONDS = 1.0
-
-
-class _Stream(Call[pb.WatchPlacementGroupsResponse]):
-    """Hands a watch's messages to the main thread, and opens it again after every break."""
-
-    def __init__(self, request: pb.WatchPlacementGroupsRequest) -> None:
-        super().__init__(request, pb.WatchPlacementGroupsResponse)
-        self.news: SimpleQueue[pb.WatchPlacementGroupsResponse | GcsError | None] = SimpleQueue()
-        self.error: GcsError | None = None
-
-    def received(self, response: pb.WatchPlacementGroupsResponse) -> None:
-        self.news.put(response)
-
-    def interrupted(self, error: GcsError) -> bool:
-        self.news.put(error)
-        return error.retryable
-
-    def ended(self, error: GcsError | None) -> None:
-        self.error = error
-        self.news.put(None)
+_REOPEN_SECONDS = 0.25
 
 
 @connected
@@ -45,48 +25,39 @@ def watch(
     ] = False,
 ) -> None:
     """Print where groups stand, then each change, until Ctrl-C or until GROUP is removed."""
-    stream = _Stream(
-        pb.WatchPlacementGroupsRequest(
-            placement_group_id=find_group(client, group).placement_group_id if group else "",
-            namespace=client.session.namespace,
-            all_namespaces=all_namespaces,
-        )
-    )
-    client.session.connection.start(stream)
+    group_id = find_group(client, group).placement_group_id if group else ""
     printer = _Printer(as_json, all_namespaces)
-    unheard: set[str] = set()
     while True:
-        news, broke = _next(client, stream)
-        if news is None:
-            break
-        if broke:
-            unheard = set(printer.known)
-        for record in news.groups:
-            unheard.discard(record.placement_group_id)
-            printer.show(record)
-        # Groups that the opening list leaves out were removed while the stream was down.
-        while news.caught_up and unheard:
-            with suppress(NotFound):
-                printer.show(find_group(client, unheard.pop()))
-    if stream.error:
-        raise stream.error
+        feed = client.api.watch_groups(group_id, all_namespaces=all_namespaces)
+        unheard = set(printer.known)
+        try:
+            while news := _next(feed):
+                for record in news.groups:
+                    unheard.discard(record.placement_group_id)
+                    printer.show(record)
+                # Groups that the opening list leaves out were removed while the stream was down.
+                while news.caught_up and unheard:
+                    with suppress(NotFound):
+                        printer.show(find_group(client, unheard.pop()))
+            return
+        except GcsError as error:
+            feed.close()
+            if not error.retryable:
+                raise
+            with output.LiveLine() as line:
+                line.show(f"reconnecting: {error}")
+                time.sleep(_REOPEN_SECONDS)
+                while (outage := client.api.outage) and outage.retryable:
+                    time.sleep(_REOPEN_SECONDS)
 
 
-def _next(client: Client, stream: _Stream) -> tuple[pb.WatchPlacementGroupsResponse | None, bool]:
-    """The next message, or None at the end, and whether the stream broke before it."""
-    broke = False
+def _next(feed: Feed[T]) -> T | None:
+    """The next message, or None at the end."""
     with output.LiveLine() as line:
         while True:
-            try:
-                news = stream.news.get(timeout=_QUIET_SECONDS)
-            except Empty:
-                if not client.session.connection.last_error:
-                    line.show("watching; Ctrl-C ends it")
-                continue
-            if not isinstance(news, GcsError):
-                return news, broke
-            broke = True
-            line.show(f"reconnecting: {news}")
+            with suppress(TimeoutError):
+                return feed.get(_QUIET_SECONDS)
+            line.show("watching; Ctrl-C ends it")
 
 
 class _Printer:

@@ -5,9 +5,7 @@ from itertools import groupby
 
 from gcs.dashboard.mirror import Row
 from gcs.dashboard.nodes import Fleet, Json, name_of
-from gcs_client.explanations import Explanation
-from gcs_client.history import history_of
-from gcs_client.snapshots import FrozenDict
+from gcs_client import Explanation, history_of
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import SchedulingOption, Strategy
 
@@ -29,7 +27,7 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
         if not brief or index < _RUNGS or index == active:
             told = explanation.options[index] if explanation else None
             if told and brief and told.nearest_miss:
-                told = replace(told, rejected_nodes=FrozenDict(), passed_over="")
+                told = replace(told, rejected_nodes={}, passed_over="")
             options.append(
                 {
                     **_shape(option),

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gcs_client.session import Session
+from gcs_client import Api
 from gcs_common.model.errors import GcsError, Unavailable
-from gcs_common.transport.calls import Call
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 
@@ -57,12 +56,12 @@ def row_of(record: Record) -> Row:
 class Mirror:
     """The live groups, and the latest of those that were removed while it watched."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, api: Api) -> None:
         self.live: dict[str, Row] = {}
         """In order of creation."""
         self.removed: deque[Row] = deque(maxlen=_REMOVED_KEPT)
         self.standings: Counter[str] = Counter()
-        self._session = session
+        self._api = api
         self._error: GcsError | None = None
         self._settled = asyncio.Event()
         self._task = asyncio.create_task(self._follow())
@@ -90,7 +89,7 @@ class Mirror:
         self.live, self.standings = {}, Counter()
         request = pb.ListPlacementGroupsRequest(all_namespaces=True, page_size=_PAGE_SIZE)
         while True:
-            call = self._session.call(request, pb.ListPlacementGroupsResponse)
+            call = self._api.call(request, pb.ListPlacementGroupsResponse)
             page = await asyncio.wrap_future(call)
             self._take(page.groups)
             if not page.next_page_token:
@@ -98,14 +97,12 @@ class Mirror:
             request.page_token = page.next_page_token
 
     async def _watch(self, revision: int) -> None:
-        watch = _Watch(revision)
-        self._session.connection.start(watch)
-        while isinstance(news := await watch.news.get(), pb.WatchPlacementGroupsResponse):
+        async for news in self._api.watch_groups(all_namespaces=True, after_revision=revision):
             self._take(news.groups)
             if news.caught_up:
                 self._error = None
                 self._settled.set()
-        raise news
+        raise Unavailable("the daemon ended the watch")
 
     def _take(self, records: Iterable[Record]) -> None:
         for row in map(row_of, records):
@@ -117,26 +114,3 @@ class Mirror:
             else:
                 self.live[row.id] = row
                 self.standings[row.standing] += 1
-
-
-class _Watch(Call[pb.WatchPlacementGroupsResponse]):
-    """Hands responses, and at last an error, from the connection's thread to the event loop."""
-
-    def __init__(self, revision: int) -> None:
-        request = pb.WatchPlacementGroupsRequest(all_namespaces=True, after_revision=revision)
-        super().__init__(request, pb.WatchPlacementGroupsResponse)
-        self.news: asyncio.Queue[pb.WatchPlacementGroupsResponse | GcsError] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-
-    def received(self, response: pb.WatchPlacementGroupsResponse) -> None:
-        self._put(response)
-
-    def interrupted(self, error: GcsError) -> bool:
-        return False
-
-    def ended(self, error: GcsError | None) -> None:
-        self._put(error or Unavailable("the daemon ended the watch"))
-
-    def _put(self, news: pb.WatchPlacementGroupsResponse | GcsError) -> None:
-        with suppress(RuntimeError):  # The event loop has closed.
-            self._loop.call_soon_threadsafe(self.news.put_nowait, news)

@@ -7,11 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gcs.dashboard.nodes import Fleet
-from gcs_client.autoscaling import autoscalers
-from gcs_client.explanations import Explanation
-from gcs_client.session import Session
+from gcs_client import Api, Explanation
 from gcs_common.model.errors import FailedPrecondition, NotFound, PermissionDenied
-from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerStatus
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 
@@ -33,8 +30,8 @@ class _Explained(NamedTuple):
 class Reads:
     """Answers are shared by all viewers, and the daemon is asked one thing at a time."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, api: Api) -> None:
+        self._api = api
         self._turn = asyncio.Lock()
         self._fleet = Fleet([])
         self._fleet_stale_at = 0.0
@@ -46,7 +43,7 @@ class Reads:
         """The nodes, as they were lately."""
         async with self._turn:
             if (began := time.monotonic()) >= self._fleet_stale_at:
-                nodes = await asyncio.wrap_future(self._session.nodes())
+                nodes = await asyncio.wrap_future(self._api.list_nodes())
                 self._fleet_stale_at = _stale_at(began, _LISTING_REST)
                 self._fleet = Fleet(nodes)
         return self._fleet
@@ -55,7 +52,7 @@ class Reads:
         """The ids of the groups that lately held bundles and wanted others. No record says so."""
         async with self._turn:
             if (began := time.monotonic()) >= self._moving_stale_at:
-                demand = await asyncio.wrap_future(self._session.demand())
+                demand = await asyncio.wrap_future(self._api.list_demand())
                 self._moving_stale_at = _stale_at(began, _LISTING_REST)
                 self._moving = {gang.placement_group_id for gang in demand if gang.held}
         return self._moving
@@ -63,7 +60,7 @@ class Reads:
     async def autoscalers(self) -> list[AutoscalerStatus]:
         """The standing reports, if the token may see them."""
         with suppress(PermissionDenied):
-            return await asyncio.wrap_future(autoscalers(self._session))
+            return await asyncio.wrap_future(self._api.list_autoscalers())
         return []
 
     async def explanations(self, records: Sequence[Record]) -> dict[str, Explanation]:
@@ -88,9 +85,7 @@ class Reads:
 
     async def _explain(self, record: Record) -> None:
         began, group_id = time.monotonic(), record.placement_group_id
-        request = pb.ExplainPlacementGroupRequest(name_or_id=group_id)
-        call = self._session.call(request, pb.ExplainPlacementGroupResponse)
-        explanation = Explanation.from_proto((await asyncio.wrap_future(call)).explanation)
+        explanation = await asyncio.wrap_future(self._api.explain_group(group_id))
         stale_at = _stale_at(began, _EXPLANATION_REST)
         self._explained.pop(group_id, None)
         self._explained[group_id] = _Explained(record.revision, stale_at, explanation)

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from gcs.dashboard.passes import Passes
 from gcs.dashboard.views import Query, Views
-from gcs_client.session import Session
+from gcs_client import Api
 from gcs_common.model.errors import (
     GcsError,
     InvalidArgument,
@@ -54,7 +54,7 @@ async def serve(
     idle_seconds: float | None = None,
 ) -> None:
     """Serve until `stop` is set, nobody has looked for a while, or the daemon refuses the token."""
-    site = _Site(passes, Session(target, "", _CALL_SECONDS), stop, idle_seconds)
+    site = _Site(passes, Api(target, "", _CALL_SECONDS), stop, idle_seconds)
     app = web.Application(middlewares=[site.guard])
     app.router.add_post("/api/session", site.sign_in)
     app.router.add_get("/api/{view}", site.view)
@@ -66,16 +66,16 @@ async def serve(
         await stop.wait()
     finally:
         await runner.cleanup()
-        site.session.disconnect()
+        site.api.close()
     if site.refusal:
         raise site.refusal
 
 
 class _Site:
     def __init__(
-        self, passes: Passes, session: Session, stop: asyncio.Event, idle_seconds: float | None
+        self, passes: Passes, api: Api, stop: asyncio.Event, idle_seconds: float | None
     ) -> None:
-        self.session = session
+        self.api = api
         self.refusal: Unauthenticated | None = None
         self._passes, self._stop, self._idle_seconds = passes, stop, idle_seconds
         self._files = {
@@ -129,7 +129,7 @@ class _Site:
     @cached_property
     def _views(self) -> Views:
         """Made late, so that a refused visitor costs the daemon no call."""
-        return Views(self.session)
+        return Views(self.api)
 
     def _stay_awake(self) -> None:
         if self._idle_timer:

@@ -12,10 +12,9 @@ from gcs.dashboard import groups, nodes
 from gcs.dashboard.mirror import Mirror, Row, row_of
 from gcs.dashboard.nodes import Fleet, Json
 from gcs.dashboard.reads import Reads
-from gcs_client.session import Session
+from gcs_client import Api
 from gcs_common.model.errors import InvalidArgument, NotFound, quote
 from gcs_common.model.quantities import CPU, GPU, MEMORY
-from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerStatus, OptionReport
 
 T = TypeVar("T")
@@ -58,10 +57,10 @@ class Query(NamedTuple):
 class Views:
     """One method for each screen."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._mirror = Mirror(session)
-        self._reads = Reads(session)
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._mirror = Mirror(api)
+        self._reads = Reads(api)
         self._screens = {
             "overview": self._overview,
             "groups": self._groups,
@@ -116,9 +115,7 @@ class Views:
 
     async def _group(self, query: Query, fleet: Fleet) -> Json:
         if (row := self._mirror.live.get(query.id)) is None:
-            request = pb.GetPlacementGroupRequest(name_or_id=query.id)
-            call = self._session.call(request, pb.GetPlacementGroupResponse)
-            row = row_of((await asyncio.wrap_future(call)).group)
+            row = row_of(await asyncio.wrap_future(self._api.get_group(query.id)))
         record = row.record
         explanation = (await self._reads.explanations([record])).get(row.id)
         indexes, place = query.cut(range(len(record.bundles)))

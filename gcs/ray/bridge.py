@@ -19,7 +19,7 @@ from gcs.ray.identity import check_attached, identify
 from gcs.ray.native import Native, Usage
 from gcs.ray.offers import Offers
 from gcs.ray.pins import Pins
-from gcs_client.session import Session
+from gcs_client import Api
 from gcs_common.model.errors import GcsError
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.transport.connection import Connection
@@ -39,10 +39,10 @@ class Bridge:
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(closing(Connection(target)))
             identity = identify(connection, pool)
-            self._session = session = Session(target, DEFAULT_NAMESPACE, CALL_TIMEOUT)
-            cleanup.callback(session.close)
+            self._api = api = Api(target, DEFAULT_NAMESPACE, CALL_TIMEOUT)
+            cleanup.callback(api.close)
             self._native = cleanup.enter_context(closing(Native(ray_address, identity.agent_id)))
-            self._demand = Demand(self._native, session, pool, patience)
+            self._demand = Demand(self._native, api, pool, patience)
             self._pins = cleanup.enter_context(closing(Pins(self._native, self._demand.withdraw)))
             self._offers = Offers(self._native, pool)
             nodes, _ = self._offers.update(self._native.survey(), {})
@@ -105,7 +105,5 @@ class Bridge:
                 drain = sent.get(node_id)
                 if drain is None or (drain.done() and drain.exception()):
                     left = max(usage.drain_deadline - time.time(), 0)
-                    drain = self._session.drain(
-                        node_id, left if usage.drain_deadline else None, False
-                    )
+                    drain = self._api.drain_node(node_id, left if usage.drain_deadline else None)
                 self._drains[node_id] = drain

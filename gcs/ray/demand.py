@@ -10,8 +10,7 @@ from ray.util.placement_group import PlacementGroup
 
 from gcs.ray.native import Native
 from gcs.ray.rotation import Rotation, Turn
-from gcs_client import autoscaling
-from gcs_client.session import Session
+from gcs_client import Api
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import to_amounts
 from gcs_common.model.requirements import Option, parse_option
@@ -38,8 +37,8 @@ class _Signal(NamedTuple):
 class Demand:
     """Ray may grant such a group like any other, so each gives way to the pins."""
 
-    def __init__(self, native: Native, session: Session, pool: str, patience: float) -> None:
-        self._native, self._session, self._pool = native, session, pool
+    def __init__(self, native: Native, api: Api, pool: str, patience: float) -> None:
+        self._native, self._api, self._pool = native, api, pool
         self._rotation = Rotation(patience, _GROUPS_SHOWN)
         self._signals: dict[str, _Signal] = {}
         self._resting: dict[str, float] = {}
@@ -83,7 +82,7 @@ class Demand:
         if heard:
             options = self._rotation.reports(self._explain)
             report = AutoscalerReport(name=f"ray-bridge.{self._pool}", options=options)
-            autoscaling.report(self._session, report, None if shown else 0).result(CALL_TIMEOUT)
+            self._api.report_autoscaler(report, None if shown else 0).result(CALL_TIMEOUT)
 
     def _hear(self) -> bool:
         """Returns whether the cluster has an autoscaler that reports."""
@@ -117,4 +116,4 @@ class Demand:
         return self._call(request, group_pb.ExplainPlacementGroupResponse).explanation
 
     def _call(self, request: Message, response_type: type[R]) -> R:
-        return self._session.call(request, response_type).result(CALL_TIMEOUT)
+        return self._api.call(request, response_type).result(CALL_TIMEOUT)

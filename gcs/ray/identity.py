@@ -9,10 +9,9 @@ import structlog
 from gcs.agent.link.link import Link, enroll
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import AlreadyExists, PermissionDenied
-from gcs_common.transport.calls import Unary
+from gcs_common.model.ray_names import BRIDGE_PREFIX
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
-from gcs_common.transport.trust import BRIDGE_PREFIX
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.node_service_pb2 import EnrollAgentResponse
@@ -30,11 +29,12 @@ def identify(connection: Connection, pool: str) -> EnrollAgentResponse:
     """
     labels.check_value(pool, "pool")
     request = pb.GetPendingGangResourceRequestsRequest(page_size=1)
-    demand = Unary(request, pb.GetPendingGangResourceRequestsResponse, id, limits.RETRY_SECONDS)
     try:
         cluster_id = enroll(connection).result().cluster_id
-        connection.start(demand)
-        demand.future.result()
+        # A node's token may enroll too, but a bridge must also read demand.
+        connection.call(
+            request, pb.GetPendingGangResourceRequestsResponse, limits.RETRY_SECONDS
+        ).result()
     except PermissionDenied as error:
         raise PermissionDenied(
             f"{error}. The bridge needs a token from `gcs token create NAME --role bridge`"

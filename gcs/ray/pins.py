@@ -11,9 +11,9 @@ import structlog
 from ray.util.placement_group import PlacementGroup
 
 from gcs.ray.native import Amounts, Native, Usage
-from gcs_client.ray import native_name, parse_native_name
 from gcs_common.model.errors import FailedPrecondition
 from gcs_common.model.labels import NODE_ID
+from gcs_common.model.ray_names import native_name, parse_native_name
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport
 
 log = structlog.get_logger()

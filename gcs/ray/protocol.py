@@ -28,6 +28,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 
 _GANGS_SHOWN = 1000
 """As many as Ray shows. Its planner takes half a minute for them."""
+_REPORT_NAME = "ray"
 _SESSION = "gcs-placement"
 _KEY_NOT_FOUND = 17
 _VALUES = {b"__autoscaler_v2_enabled": b"1", b"session_name": _SESSION.encode()}
@@ -91,7 +92,7 @@ class Protocol:
                 and gang.requests == self._shown[group_id].requests
             }
             self._rotation.hear(infeasible, bool(state.pending_instances), time.monotonic())
-            report = AutoscalerReport(name="ray", options=self._rotation.reports(explain))
+            report = AutoscalerReport(name=_REPORT_NAME, options=self._rotation.reports(explain))
         asked = daemon_pb.ReportAutoscalerRequest(report=report)
         self._autoscaling.ReportAutoscaler(asked, **caller)
         return pb.Empty()
@@ -125,12 +126,11 @@ class Protocol:
         return pb.DrainNodeReply(is_accepted=True)
 
     def _check_may_steer(self, caller: Caller) -> None:
-        """The daemon looks at the caller's role before it finds an empty report invalid."""
-        try:
-            self._autoscaling.ReportAutoscaler(daemon_pb.ReportAutoscalerRequest(), **caller)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
-                raise
+        """Refuse a caller who may not report as an autoscaler."""
+        request = daemon_pb.ReportAutoscalerRequest(
+            report=AutoscalerReport(name=_REPORT_NAME), validate_only=True
+        )
+        self._autoscaling.ReportAutoscaler(request, **caller)
 
     def _poll(self, caller: Caller) -> daemon_pb.PollClusterResponse:
         view = daemon_pb.PollClusterResponse()

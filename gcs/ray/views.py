@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from gcs.ray.rotation import Turn
 from gcs_common.model.labels import Term
 from gcs_common.model.quantities import to_amounts
-from gcs_common.model.requirements import Bundle, parse_option
+from gcs_common.model.requirements import Bundle, parse_option, total_resources
 from gcs_protos.ray import autoscaler_pb2 as pb
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import Node
@@ -92,12 +92,9 @@ def _requests(turn: Turn, index: int) -> list[pb.ResourceRequest]:
 
 
 def _merged(bundles: Iterable[Bundle]) -> Bundle:
-    total: Counter[str] = Counter()
-    terms: dict[Term, None] = {}
-    for bundle in bundles:
-        total.update(dict(bundle.resources))
-        terms.update(dict.fromkeys(bundle.selector))
-    return Bundle(tuple(sorted(total.items())), tuple(terms))
+    counts = Counter(bundles)
+    terms = dict.fromkeys(term for bundle in counts for term in bundle.selector)
+    return Bundle(tuple(sorted(total_resources(counts).items())), tuple(terms))
 
 
 def _selectors(terms: list[Term]) -> list[pb.LabelSelector]:

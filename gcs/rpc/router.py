@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import structlog
@@ -71,7 +72,8 @@ class Router(Generic[P]):
         self._authorize = authorize
         self._budget = Budget(backlog_limit)
         self._handlers: dict[str, Callable[[Call[P], Any], None]] = {}
-        self._outage: str | None = "the server is starting"
+        self._outage: Unavailable | None = Unavailable("the server is starting")
+        """Callers get copies, since an error's traceback grows each time that it is raised."""
 
     def serve(self, servicers: Mapping[ServiceDescriptor, object]) -> None:
         """Start to pass calls to these objects."""
@@ -81,12 +83,12 @@ class Router(Generic[P]):
         }
         self._outage = None
 
-    def suspend(self, cause: str) -> None:
-        """End all streams, and answer UNAVAILABLE with this cause until `serve` is called."""
+    def suspend(self, cause: Unavailable) -> None:
+        """End all streams, and answer with this error until `serve` is called."""
         self._outage = cause
         self._handlers = {}
         for outbox in self._budget.outboxes:
-            outbox.end(Unavailable(cause))
+            outbox.end(copy(cause))
 
     def dismiss(self, unwelcome: Callable[[P], bool], error: GcsError) -> None:
         """End the streams of some callers."""
@@ -105,14 +107,14 @@ class Router(Generic[P]):
     def connect(self, principal: P) -> Outbox:
         """Admit a gRPC stream, whose outbox must be closed when it ends."""
         if self._outage is not None:
-            raise Unavailable(self._outage)
+            raise copy(self._outage)
         return Outbox(self._budget, principal)
 
     def dispatch(self, outbox: Outbox, call: Call[P], path: str, payload: bytes) -> None:
         """Start a call that came on the stream of this outbox."""
         try:
             if self._outage is not None:
-                raise Unavailable(self._outage)
+                raise copy(self._outage)
             if (method := self.methods.get(path)) is None:
                 raise Unimplemented(f"there is no method {quote(path)}")
             if self.on_call is not None:

@@ -14,6 +14,7 @@ from gcs.rpc.outbox import Outbox
 from gcs.rpc.router import Router
 from gcs_common.model import limits
 from gcs_common.model.errors import (
+    REASON_TRAILER,
     FailedPrecondition,
     GcsError,
     InvalidArgument,
@@ -123,7 +124,8 @@ class _Gate(grpc.aio.ServerInterceptor, Generic[P]):
 
 
 async def _refuse(error: GcsError, _request: object, context: _Context) -> None:
-    await context.abort(_STATUS[error.code], str(error))
+    trailers = ((REASON_TRAILER, error.reason),) if error.reason else ()
+    await context.abort(_STATUS[error.code], str(error), trailers)
 
 
 async def _answer(

@@ -16,7 +16,7 @@ from gcs.server.engine.loop import Loop
 from gcs.server.settings import Settings
 from gcs.server.term import SERVICES, Term
 from gcs.store import Standby, Store, StoreError, Table
-from gcs_common.model.errors import CANNOT_SERVE, FailedPrecondition, GcsError
+from gcs_common.model.errors import DaemonFault, FailedPrecondition, GcsError, Unavailable
 
 log = structlog.get_logger()
 
@@ -74,7 +74,7 @@ class LeaderElection:
     def stop(self) -> None:
         """End the term, if there is one."""
         if self._term is not None:
-            self._term.end("the daemon is shutting down")
+            self._term.end(Unavailable("the daemon is shutting down"))
 
     async def _begin(self) -> Term:
         await asyncio.to_thread(self._store.claim)
@@ -89,15 +89,15 @@ class LeaderElection:
     def _suspend(self, error: Exception) -> None:
         self._term = None
         if isinstance(error, Standby):
-            cause = str(error)
-            if cause != self._suspended_for:
+            cause = Unavailable(str(error))
+            if str(cause) != self._suspended_for:
                 log.info("standing by, since another daemon leads")
         else:
-            cause = f"{CANNOT_SERVE}: {error}"
-            if cause != self._suspended_for:
+            cause = DaemonFault.caused_by(error)
+            if str(cause) != self._suspended_for:
                 expected = isinstance(error, GcsError)
                 log.error("cannot serve; reloading", cause=str(error), exc_info=not expected)
-        self._suspended_for = cause
+        self._suspended_for = str(cause)
         self.router.suspend(cause)
 
     def _check(self) -> None:

@@ -24,7 +24,7 @@ from gcs.server.services.watches import Watches
 from gcs.server.settings import Settings
 from gcs.server.telemetry.audit import AuditLog
 from gcs.store import Store, Table
-from gcs_common.model.errors import CANNOT_SERVE
+from gcs_common.model.errors import DaemonFault, Unavailable
 from gcs_protos.v1 import (
     autoscaler_service_pb2,
     backup_service_pb2,
@@ -85,7 +85,7 @@ class Term:
             nodes=len(state.scheduler.node_ids),
         )
 
-    def end(self, cause: str) -> None:
+    def end(self, cause: Unavailable) -> None:
         """Stop serving. Callers are told the cause, and try again."""
         self._router.suspend(cause)
         self.loop.stop()
@@ -96,4 +96,4 @@ class Term:
         """End the term because its state can no longer be trusted."""
         if not self.failure.done():
             self.failure.set_exception(error)
-        self.end(f"{CANNOT_SERVE}: {error}")
+        self.end(DaemonFault.caused_by(error))

@@ -13,7 +13,7 @@ import gcs_client
 from gcs.testing.daemon import LocalDaemon
 from gcs.testing.process import Process
 from gcs.testing.simulated import SimulatedAgent
-from gcs_client.specs import to_amounts
+from gcs_common.model.arguments import amounts
 from gcs_common.model.errors import InvalidArgument, Unavailable
 from gcs_common.model.nodes import parse_node
 from gcs_common.transport.target import Target
@@ -89,7 +89,7 @@ class LocalCluster:
         simulated: bool = False,
     ) -> list[LocalNode]:
         """Add nodes that are alike: agent processes, or simulated nodes that run no tasks."""
-        resources, labels = to_amounts(resources, "resources"), labels or {}
+        resources, labels = amounts(resources, "resources"), labels or {}
         parse_node(NodeSpec(node_id="new", resources=resources, labels=labels))
         if simulated:
             ids = self._simulator.add_nodes(count, resources, labels)
@@ -128,7 +128,7 @@ class LocalCluster:
         with self._cleanup:
             for client in self._clients:
                 if not any(daemon.running for daemon in self.daemons):
-                    client.session.connection.close()
+                    client.api.close()  # So that it does not wait for a daemon to end its lease.
                 client.close()
 
     def __enter__(self) -> Self:

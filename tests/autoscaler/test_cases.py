@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from gcs_client import autoscaling
 from gcs_common.model.errors import FailedPrecondition
 from tests import programs
 from tests.waiting import eventually
@@ -48,7 +47,7 @@ def rounds_pass(client, count=3):
     seen = set()
 
     def enough():
-        seen.update(s.report_time for s in autoscaling.autoscalers(client.session).result())
+        seen.update(s.report_time for s in client.api.list_autoscalers().result())
         return len(seen) > count
 
     eventually(enough)

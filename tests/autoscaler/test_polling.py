@@ -3,7 +3,6 @@
 import grpc
 import pytest
 
-from gcs_client import autoscaling
 from gcs_common.model.errors import InvalidArgument, PermissionDenied
 from gcs_common.transport.target import Target
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
@@ -14,16 +13,16 @@ from tests.waiting import eventually
 
 def test_a_view_is_versioned_and_a_long_poll_wakes_on_each_kind_of_change(gcs_cluster):
     client = gcs_cluster.client()
-    view = autoscaling.poll(client.session).result()
+    view = client.api.poll_cluster().result()
 
     def after(change):
         nonlocal view
-        waiting = autoscaling.poll(client.session, view.version, 60)
+        waiting = client.api.poll_cluster(view.version, 60)
         client.nodes()  # Calls start in order, so the poll has arrived.
         assert not waiting.done()
         made = change()
         assert waiting.result(30).version > view.version
-        view = autoscaling.poll(client.session).result()
+        view = client.api.poll_cluster().result()
         return made
 
     node = after(lambda: gcs_cluster.add_node({"CPU": 1}, simulated=True))
@@ -34,13 +33,13 @@ def test_a_view_is_versioned_and_a_long_poll_wakes_on_each_kind_of_change(gcs_cl
     after(lambda: client.drain_node(node.id, only_if_idle=True))
     assert view.nodes[0].HasField("drain_deadline")
     for wait in (0, 0.01):
-        same = autoscaling.poll(client.session, view.version, wait).result()
+        same = client.api.poll_cluster(view.version, wait).result()
         assert (same.version, len(same.requests), len(same.nodes)) == (view.version, 0, 0)
     after(lambda: client.remove_placement_group(group))
     assert not view.requests
 
     gcs_cluster.kill_daemon()
-    waiting = autoscaling.poll(client.session, view.version, 60)
+    waiting = client.api.poll_cluster(view.version, 60)
     gcs_cluster.start_daemon()
     assert waiting.result(30).version > view.version
     assert waiting.result().cluster_id == view.cluster_id != ""
@@ -50,18 +49,18 @@ def test_a_report_ends_patience_wakes_polls_and_can_be_read_back(gcs_cluster):
     client = gcs_cluster.client()
     options = [{"bundles": [{"CPU": 2}]}]
     group = client.placement_group([{"GPU": 1}], fallback_options=options, fallback_after=3600)
-    view = autoscaling.poll(client.session).result()
-    waiting = autoscaling.poll(client.session, view.version, 60)
+    view = client.api.poll_cluster().result()
+    waiting = client.api.poll_cluster(view.version, 60)
     remark = {"placement_group_ids": [group.id, "gone"], "status": "UNOBTAINABLE", "detail": "no"}
     report = AutoscalerReport(name="a", options=[remark], node_types=[{"name": "t", "max": 4}])
-    autoscaling.report(client.session, report).result()
+    client.api.report_autoscaler(report).result()
     assert waiting.result(30).requests[0].allowed_options == [0, 1]
     assert "The autoscaler 'a' cannot get it: no." in str(group.explain())
-    (status,) = autoscaling.autoscalers(client.session).result()
+    (status,) = client.api.list_autoscalers().result()
     assert (status.report, round(status.expire_time - status.report_time)) == (report, 60)
 
-    autoscaling.report(client.session, report, 0.01).result()
-    eventually(lambda: not autoscaling.autoscalers(client.session).result())
+    client.api.report_autoscaler(report, 0.01).result()
+    eventually(lambda: not client.api.list_autoscalers().result())
     assert client.pending_resource_requests()[0].allowed_options == [0]
 
 
@@ -79,7 +78,7 @@ def test_a_view_of_many_messages_reaches_a_default_channel_whole(gcs_cluster):
     assert len({(part.version, part.time) for part in parts}) == 1
     ids = [group.id for group in groups]
     assert [request.placement_group_id for part in parts for request in part.requests] == ids
-    view = autoscaling.poll(client.session).result()
+    view = client.api.poll_cluster().result()
     assert ([request.placement_group_id for request in view.requests], len(view.nodes)) == (ids, 3)
 
 
@@ -113,9 +112,9 @@ def test_bad_calls_are_refused(gcs_cluster):
         ({"name": "a", "options": [{"placement_group_ids": ["x"] * 10_001}]}, 1, "10,001"),
     ]:
         with pytest.raises(InvalidArgument, match=cause):
-            autoscaling.report(admin.session, AutoscalerReport(**report), ttl).result()
+            admin.api.report_autoscaler(AutoscalerReport(**report), ttl).result()
     with pytest.raises(InvalidArgument, match="wait_seconds: is 61"):
-        autoscaling.poll(admin.session, 0, 61).result()
+        admin.api.poll_cluster(0, 61).result()
     user = gcs_cluster.client(token=admin.create_token("u", "user"))
     with pytest.raises(PermissionDenied):
-        autoscaling.poll(user.session).result()
+        user.api.poll_cluster().result()

@@ -22,7 +22,7 @@ class Cloud(Provider):
         super().__init__(None, "test")
         self.machines, self.launches, self.nodes = {}, {}, {}
         self.stock, self.faults, self.before_listing = {}, [], lambda: None
-        connection = Connection(client.session.target)
+        connection = Connection(client.api.target)
         self.link = Link(connection, enroll(connection).result(), _Idle())
 
     def instances(self):

@@ -3,8 +3,6 @@
 import random
 
 from gcs_client import PlacementGroupTableData
-from gcs_client.pages import collect
-from gcs_protos.v1 import group_service_pb2 as pb
 from tests.chaos.history import Created, Listed, Paused, Removed, Seen
 
 MOST_GROUPS = 20
@@ -38,10 +36,7 @@ class Writer:
             self.history.append(Listed([Seen.of(record) for record in self.records()]))
 
     def records(self) -> list[PlacementGroupTableData]:
-        session = self._client.session
-        request = pb.ListPlacementGroupsRequest(namespace=session.namespace)
-        response_type = pb.ListPlacementGroupsResponse
-        return collect(session.call, request, response_type, lambda page: page.groups).result()
+        return self._client.api.list_groups().result()
 
     def _create(self):
         count = self._random.randint(1, min(4, MOST_GROUPS - len(self._groups)))

@@ -9,9 +9,9 @@ from ruamel.yaml import YAML
 
 from gcs.cli.spec_options import read_specs
 from gcs.config.spec import GroupSpec
-from gcs_client.specs import Keywords, build_spec
 from gcs_common.model.errors import InvalidArgument
 from gcs_common.model.requirements import parse_requirements
+from gcs_common.model.specs import Keywords, build_spec
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "group-spec.schema.json"
 EVERYTHING = """

@@ -3,7 +3,6 @@
 import pytest
 from playwright.sync_api import expect
 
-from gcs_client import autoscaling
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from tests.dashboard.browser import link_to
 from tests.dashboard.picture import gpu_cluster
@@ -81,7 +80,7 @@ def test_markup_in_names_is_shown_as_text_on_every_screen(gcs_cluster, visit):
     activity = {"placement_group_ids": [group.id], "status": "LAUNCHING", "detail": MARKUP}
     kind = {"name": "<script>", "running": 1, "max": 3, "shortage": MARKUP}
     report = AutoscalerReport(name=MARKUP, options=[activity], node_types=[kind])
-    autoscaling.report(client.session, report, 600).result()
+    client.api.report_autoscaler(report, 600).result()
 
     page = visit(link_to(gcs_cluster))
 

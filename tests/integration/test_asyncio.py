@@ -177,13 +177,15 @@ def test_cancelling_one_of_several_creations_removes_only_its_group(client, with
 
 
 def test_a_creation_that_outlives_its_loop_is_undone_quietly(gcs_cluster, client, caplog):
-    waiting = gcs_client.aio.Client(client.session)
+    waiting = gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)
+    waiting.api.open()
     gcs_cluster.kill_daemon()
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(waiting.placement_group(ONE), 0.05))
     gcs_cluster.start_daemon()
-    marker = client.placement_group(ONE)
+    marker = asyncio.run(waiting.placement_group(ONE))
     eventually(lambda: client.list_placement_groups() == [marker])
+    asyncio.run(waiting.close())
     assert not caplog.records
 
 
@@ -192,9 +194,9 @@ def test_a_connection_that_is_given_up_leaves_no_thread_waiting(gcs_cluster):
     client = gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token)
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(client, 0.05))
-    assert not client.session.connection.opened.done()
+    assert not client._session._connection.opened.done()
     with pytest.raises(ClientClosed):
-        client.session.open()
+        client.api.open()
 
 
 def test_every_call_learns_that_the_client_is_closed(with_client):

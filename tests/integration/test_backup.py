@@ -20,7 +20,6 @@ from gcs.store import SqliteStore, Table
 from gcs.store.backup_file import read_backup, write_backup
 from gcs.testing import LocalCluster
 from gcs_client import FailedPrecondition, PlacementGroupTableData, Unauthenticated
-from gcs_client.work import detached
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
 from gcs_protos.v1 import group_service_pb2 as pb
@@ -203,7 +202,7 @@ def test_a_detached_run_goes_on_through_a_restore(gcs_cluster, client, tmp_path)
     group = client.placement_group([{"CPU": 1}], lifetime="detached")
     script = 'echo start >> "$0/starts"; until [ -e "$0/gate" ]; do sleep 0.05; done; echo end'
     spec = RunSpec(command=["sh", "-c", script, str(tmp_path)])
-    detached.start(client.session, group.id, spec, remove_group=False)
+    client.api.start_run(group.id, spec, remove_group=False).result()
     eventually((tmp_path / "starts").exists)
     gcs("backup", tmp_path / "backup", cluster=gcs_cluster)
     restore_in_place(gcs_cluster, tmp_path / "backup")

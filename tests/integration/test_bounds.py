@@ -95,9 +95,9 @@ def test_the_client_rides_out_a_refusal_and_its_write_takes_effect_once(tight):
     client, other = tight.client(), tight.client()
     blocker = other.placement_group([{"TPU": 1}])
     waiting = pb.WaitPlacementGroupRequest(name_or_id=blocker.id)
-    waits = [client.session.call(waiting, pb.WaitPlacementGroupResponse) for _ in range(1000)]
-    creation = client.session.create([group_spec("late")])
-    eventually(lambda: client.session.connection._refused)
+    waits = [client.api.call(waiting, pb.WaitPlacementGroupResponse) for _ in range(1000)]
+    creation = client._session.create([group_spec("late")])
+    eventually(lambda: client._session._connection._refused)
     assert not creation.done()
     other.remove_placement_group(blocker)
     assert all(wait.result(60).group.removal_cause for wait in waits)

@@ -10,17 +10,16 @@ import pytest
 
 from gcs import rpc
 from gcs.server.auth.authority import Authority
-from gcs_client import Unavailable
-from gcs_client.session import Session
+from gcs_client import Api, Unavailable
 from gcs_common.transport import calls
-from gcs_common.transport.calls import Call
+from gcs_common.transport.calls import ClientCall
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import DAEMON_NAME, Address, Token
 from gcs_protos.v1 import group_service_pb2 as pb
 from tests.waiting import eventually
 
 
-class Faulty(Call):
+class Faulty(ClientCall):
     def __init__(self, request, response_type):
         super().__init__(request, response_type)
         self.heard = Future()
@@ -38,11 +37,11 @@ def test_a_fault_in_one_call_leaves_the_connection_to_the_others(gcs_cluster, cl
     unary = Faulty(pb.ListPlacementGroupsRequest(), pb.ListPlacementGroupsResponse)
     stream = Faulty(pb.WatchPlacementGroupsRequest(), pb.WatchPlacementGroupsResponse)
     for call in (unary, stream):
-        client.session.connection.start(call)
+        client._session._connection.start(call)
         call.heard.result(30)
     gcs_cluster.kill_daemon()
     gcs_cluster.start_daemon()
-    assert client.session.nodes().result(30) == []
+    assert client.api.list_nodes().result(30) == []
 
 
 def test_a_daemon_that_is_reached_but_busy_is_not_taken_for_absent():
@@ -62,29 +61,29 @@ def test_a_daemon_that_is_reached_but_busy_is_not_taken_for_absent():
     server.start()
     try:
         with pytest.raises(Unavailable, match="does not answer"):
-            Session(target, "", timeout=0.1).open(patience=0)
-        session = Session(target, "")
-        session.open(patience=0, waiting=lambda: next(glances, None) is None and free.set())
+            Api(target, "", timeout=0.1).open(patience=0)
+        api = Api(target, "")
+        api.open(patience=0, waiting=lambda: next(glances, None) is None and free.set())
         assert free.is_set()
-        session.close()
+        api.close()
     finally:
         free.set()
         server.stop(0).wait()
     with pytest.raises(Unavailable, match="cannot use"):
-        Session(target, "").open(patience=0)
+        Api(target, "").open(patience=0)
 
 
 def test_a_write_is_not_repeated_by_a_process_that_slept_past_its_timeout(
     gcs_cluster, client, monkeypatch
 ):
-    connection = client.session.connection
+    connection = client._session._connection
     request = pb.CreatePlacementGroupsRequest(
         request_id="once",
         groups=[{"scheduling_strategy": [{"bundles": [{"resources": {"CPU": 1}}]}]}],
     )
     write = calls.Unary(request, pb.CreatePlacementGroupsResponse, lambda got: got, 120)
     # As for a call that was sent, and whose process last looked at it while it was in time.
-    write.sent, write.interrupted = True, lambda error: True
+    write.sent, write.may_repeat = True, lambda error: True
     gcs_cluster.kill_daemon()
     eventually(lambda: connection.last_error)
     connection.start(write)

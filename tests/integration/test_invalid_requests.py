@@ -53,7 +53,7 @@ def spec(*options, **fields):
 def client(shared_cluster):
     client = shared_cluster.client()
     yield client
-    assert client.session.list_groups(all_namespaces=True).result() == []
+    assert client.api.list_groups(all_namespaces=True).result() == []
 
 
 @pytest.fixture
@@ -120,8 +120,8 @@ def test_too_many_unlike_bundles_in_a_group_or_in_a_batch(client, refusal):
     assert refusal(too_varied) == f"groups[1].scheduling_strategy: has 101,000 {expected}"
     halves = [PlacementGroupSpec(**unlike_bundles(51, 999, tag)) for tag in "ab"]
     with pytest.raises(InvalidArgument, match=f"^groups: has 102,000 {expected}"):
-        client.session.create(halves).result()
-    repeated = client.session.create(halves[:1] * 2).result()
+        client._session.create(halves).result()
+    repeated = client._session.create(halves[:1] * 2).result()
     client.remove_placement_groups([view.id for view in repeated])
 
 

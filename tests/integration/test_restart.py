@@ -80,7 +80,7 @@ def test_the_end_of_a_lease_that_a_restart_cut_short_is_finished_by_its_retry(gc
     client.placement_groups([{"bundles": [{"CPU": 1}]}] * 20_000)
     *_, first_to_go = client.list_placement_groups()
     ending = pb.EndLeaseRequest(request_id="end", lease_id=first_to_go.table().lease_id)
-    ended = client.session.call(ending, pb.EndLeaseResponse)
+    ended = client.api.call(ending, pb.EndLeaseResponse)
     with pytest.raises(GroupRemoved):
         first_to_go.wait(60)
     restart(gcs_cluster)

@@ -14,7 +14,7 @@ import pytest
 import gcs_client
 from gcs.testing import LocalCluster
 from gcs_client import InfeasibleOnActiveOption
-from gcs_client.work import timers
+from gcs_common.work import timers
 from tests.dashboard.test_metrics import scrape
 from tests.waiting import eventually
 

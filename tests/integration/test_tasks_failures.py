@@ -23,10 +23,10 @@ from gcs_client import (
     WorkerCrashed,
 )
 from gcs_client.work import routes
-from gcs_client.work.agents import agent_target
 from gcs_common.transport.calls import Unary
 from gcs_common.transport.connection import Connection
 from gcs_common.work import pickling
+from gcs_common.work.agents import agent_target
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import BundleClaim, Ending, RunSpec
 from tests.integration.marks import is_running
@@ -329,7 +329,7 @@ def test_a_stale_epoch_or_another_groups_secret_unpickles_nothing(place, marks):
 
     def call(handle, request, response_type):
         connection = Connection(
-            agent_target(handle._access().token, bundle.agent_id, bundle.address)
+            agent_target(handle._token().result(), bundle.agent_id, bundle.address)
         )
         try:
             connection.start(unary := Unary(request, response_type, lambda got: got, 0))

@@ -4,7 +4,7 @@ from contextlib import closing
 from unittest import mock
 
 from benchmarks.ray_cluster import ray_environment
-from gcs_client.ray import native_name
+from gcs_common.model.ray_names import native_name
 from gcs_protos.v1.node_pb2 import Holding
 
 

@@ -7,7 +7,8 @@ from google.protobuf import message_factory
 
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, NotFound, Unavailable
-from gcs_common.transport.calls import Call, Unary
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall, Unary
 from gcs_common.transport.methods import path_of
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
@@ -31,7 +32,8 @@ class Client:
         self.process = Process(simulation.timeline)
         self.line = Line(simulation, self.process)
         self.lease_id = simulation.new_name()
-        self.line.start(_Lease(pb.HoldLeaseRequest(lease_id=self.lease_id), pb.HoldLeaseResponse))
+        request = pb.HoldLeaseRequest(lease_id=self.lease_id)
+        self.line.start(_Lease(request, pb.HoldLeaseResponse, retries.always))
 
     def create(self, count):
         specs = [self._spec() for _ in range(count)]
@@ -99,12 +101,6 @@ class _Request(Unary):
         assert isinstance(error, NotFound | FailedPrecondition | Unavailable | None), error
 
 
-class _Lease(Call):
-    def received(self, response):
-        pass
-
-    def interrupted(self, error):
-        return True
-
+class _Lease(ClientCall):
     def ended(self, error):
         raise AssertionError(f"a lease's stream ended: {error}")

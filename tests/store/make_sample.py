@@ -13,7 +13,6 @@ from pathlib import Path
 
 from gcs.store import FORMAT_VERSION, Table
 from gcs.testing import LocalCluster
-from gcs_client.work import detached
 from gcs_protos.v1.work_pb2 import RunSpec
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -32,7 +31,7 @@ def fill(cluster):
     fallback = {"bundles": [{"GPU": 0.5}] * 2, "strategy": "STRICT_PACK", "name": "halves"}
     assert create("placed", [{"GPU": 8}], fallback_options=[fallback], priority=3).wait()
     waiting = create("waiting", [{"CPU": 1}], bundle_label_selector={"zone": "b"})
-    detached.start(client.session, waiting.id, RunSpec(command=["true"]), remove_group=False)
+    client.api.start_run(waiting.id, RunSpec(command=["true"]), remove_group=False).result()
     create("paused", [{"CPU": 64}]).pause()
     client.remove_placement_group(create("removed", [{"CPU": 1}]))
 

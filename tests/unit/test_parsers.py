@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from gcs.config.spec import read_specs
 from gcs_client import InvalidArgument
-from gcs_client.specs import Keywords, build_spec
 from gcs_common.model import limits
 from gcs_common.model.labels import parse_selector
 from gcs_common.model.quantities import parse_resources, to_amounts
 from gcs_common.model.requirements import parse_requirements
+from gcs_common.model.specs import Keywords, build_spec
 from gcs_common.transport.trust import Address, Token
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 

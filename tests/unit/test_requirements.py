@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gcs_client import InvalidArgument, elastic
-from gcs_client.specs import build_spec
 from gcs_client.submission import Needs
 from gcs_common.model import limits
 from gcs_common.model.labels import parse_selector
 from gcs_common.model.quantities import parse_resources, to_amounts
 from gcs_common.model.requirements import Level, parse_requirements
+from gcs_common.model.specs import build_spec
 from gcs_common.transport.trust import Address
 from gcs_protos.v1 import spec_pb2
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData

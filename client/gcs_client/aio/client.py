@@ -6,17 +6,18 @@ from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
-from gcs_client import tokens
+from gcs_client.aio.batching import ITEM_BYTES, Batcher
 from gcs_client.aio.group import PlacementGroup
-from gcs_client.aio.sharing import ITEM_BYTES, Sharing
+from gcs_client.api import Api
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, came_from, ids_of
-from gcs_client.session import Session
-from gcs_client.specs import Amounts, Keywords, build_spec, build_specs
-from gcs_client.view import GroupView
+from gcs_client.session import ClientSession
+from gcs_client.snapshots import SnapshotView
 from gcs_common.model import limits
+from gcs_common.model.arguments import Amounts
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
+from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
@@ -32,15 +33,23 @@ def connect(
     timeout: float = limits.RETRY_SECONDS,
 ) -> "Client":
     """As `gcs_client.connect`. Use the result with `await` or with `async with`."""
-    return Client(Session(Target.discover(address, token), namespace, timeout))
+    return Client(address, token=token, namespace=namespace, timeout=timeout)
 
 
 class Client:
     """As `gcs_client.Client`, which documents each method."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._sharing = Sharing(session)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        namespace: str = DEFAULT_NAMESPACE,
+        timeout: float = limits.RETRY_SECONDS,
+    ) -> None:
+        self._session = ClientSession(Target.discover(address, token), namespace, timeout)
+        self.api: Api = self._session
+        self._batcher = Batcher(self._session)
 
     async def placement_group(
         self,
@@ -56,28 +65,28 @@ class Client:
         )
         if spec.name or spec.ByteSize() > ITEM_BYTES:
             return (await self._create([spec]))[0]
-        request, index = self._sharing.add(self.session.create, spec)
+        request, index = self._batcher.add(self._session.create, spec)
         return (await self._adopt(request.result(), request.outcome, slice(index, index + 1)))[0]
 
-    async def placement_groups(self, specs: Sequence[Mapping[str, Any]]) -> list[PlacementGroup]:
+    async def placement_groups(self, specs: Sequence[Spec]) -> list[PlacementGroup]:
         return await self._create(build_specs(specs))
 
     async def remove_placement_group(self, group_or_id: GroupHandle | str) -> None:
-        if came_from(group_or_id, self.session):
-            request, _ = self._sharing.add(self.session.remove, group_or_id.id)
+        if came_from(group_or_id, self._session):
+            request, _ = self._batcher.add(self.api.remove_groups, group_or_id.id)
             await request.result()
         else:
             await self.remove_placement_groups([group_or_id])
 
     async def remove_placement_groups(self, groups: Iterable[GroupHandle | str]) -> None:
-        await wrap_future(self.session.remove(ids_of(groups)))
+        await wrap_future(self.api.remove_groups(ids_of(groups)))
 
     async def get_placement_group(self, name_or_id: str) -> PlacementGroup:
-        return PlacementGroup(self.session, await wrap_future(self.session.get(name_or_id)))
+        return PlacementGroup(self._session, await wrap_future(self._session.get(name_or_id)))
 
     async def list_placement_groups(self) -> list[PlacementGroup]:
-        views = await wrap_future(self.session.list_groups())
-        return [PlacementGroup(self.session, view) for view in views]
+        views = await wrap_future(self._session.list_views())
+        return [PlacementGroup(self._session, view) for view in views]
 
     async def plan(
         self,
@@ -93,42 +102,44 @@ class Client:
             {"bundles": bundles, "strategy": strategy, "name": name, "lifetime": lifetime}
             | keywords
         )
-        return await wrap_future(self.session.plan(spec, hypothetical_nodes))
+        return await wrap_future(self.api.plan(spec, hypothetical_nodes))
 
     async def nodes(self) -> list[Node]:
-        return await wrap_future(self.session.nodes())
+        return await wrap_future(self.api.list_nodes())
 
     async def drain_node(
         self, node_id: str, deadline_seconds: float | None = None, *, only_if_idle: bool = False
     ) -> Node:
-        return await wrap_future(self.session.drain(node_id, deadline_seconds, only_if_idle))
+        return await wrap_future(
+            self.api.drain_node(node_id, deadline_seconds, only_if_idle=only_if_idle)
+        )
 
     async def undrain_node(self, node_id: str) -> Node:
-        return await wrap_future(self.session.undrain(node_id))
+        return await wrap_future(self.api.undrain_node(node_id))
 
     async def pending_resource_requests(self) -> list[GangResourceRequest]:
-        return await wrap_future(self.session.demand())
+        return await wrap_future(self.api.list_demand())
 
     async def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
-        return await wrap_future(tokens.create(self.session, name, role, namespace))
+        return await wrap_future(self.api.create_token(name, role, namespace=namespace))
 
     async def list_tokens(self) -> list[TokenInfo]:
-        return await wrap_future(tokens.list_all(self.session))
+        return await wrap_future(self.api.list_tokens())
 
     async def revoke_token(self, name: str) -> None:
-        await wrap_future(tokens.revoke(self.session, name))
+        await wrap_future(self.api.revoke_token(name))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.session.close)
+        await asyncio.to_thread(self._session.end)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
         try:
-            await asyncio.to_thread(self.session.open)
+            await asyncio.to_thread(self._session.open)
         except asyncio.CancelledError:
-            self.session.connection.close(wait=False)
+            self._session.abort()
             raise
         return self
 
@@ -138,17 +149,20 @@ class Client:
     async def _create(self, specs: Sequence[PlacementGroupSpec]) -> list[PlacementGroup]:
         if not specs:
             return []
-        creation = self.session.create(specs)
+        creation = self._session.create(specs)
         return await self._adopt(wrap_future(creation), creation, slice(None))
 
     async def _adopt(
-        self, answer: Awaitable[list[GroupView]], creation: Future[list[GroupView]], place: slice
+        self,
+        answer: Awaitable[list[SnapshotView]],
+        creation: Future[list[SnapshotView]],
+        place: slice,
     ) -> list[PlacementGroup]:
         """Wait for handles to some of a creation's groups."""
         try:
             views = await answer
         except asyncio.CancelledError:
-            self.session.abandon(creation, place)
+            self._session.abandon(creation, place)
             raise
         burst.note_creation()
-        return [PlacementGroup(self.session, view) for view in views[place]]
+        return [PlacementGroup(self._session, view) for view in views[place]]

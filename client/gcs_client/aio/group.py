@@ -1,7 +1,6 @@
 """The asyncio handle to a placement group."""
 
 import asyncio
-import weakref
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,8 +12,7 @@ from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
 from gcs_client.snapshots import Placement
-from gcs_client.work import runs
-from gcs_common.model.errors import GcsError
+from gcs_common.work import runs
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 if TYPE_CHECKING:
@@ -34,36 +32,13 @@ class PlacementGroup(GroupHandle):
 
     async def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Wait until the group is placed, and return False if that takes too long."""
-        if self._is_ready():
-            return True
-        ready = self.ready()
-        try:
-            for span in self._wait_spans(timeout_seconds):
-                if (await asyncio.wait([ready], timeout=span))[0]:
-                    ready.result()
-                    return True
-            return False
-        finally:
-            ready.cancel()
+        with suppress(TimeoutError):
+            return self._is_ready() or bool(await self._placement_within(timeout_seconds))
+        return False
 
     def placements(self) -> AsyncIterator[Placement]:
         """The present placement, if any, then each new one until the group is removed."""
-        loop = asyncio.get_running_loop()
-        news: asyncio.Queue[Placement | GcsError | None] = asyncio.Queue()
-
-        def put(item: Placement | GcsError | None) -> None:
-            with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
-                loop.call_soon_threadsafe(news.put_nowait, item)
-
-        async def iterate() -> AsyncIterator[Placement]:
-            while (item := await news.get()) is not None:
-                if isinstance(item, GcsError):
-                    raise item
-                yield item
-
-        iterator = iterate()
-        weakref.finalize(iterator, self._view.unsubscribe, self._stream(put))
-        return iterator
+        return self._placements(aiter)
 
     async def run(
         self,
@@ -77,7 +52,7 @@ class PlacementGroup(GroupHandle):
     ) -> list[Any]:
         """As `gcs_client.PlacementGroup.run`. Cancelling it ends the ranks."""
         spec = runs.build_spec(command_or_function, per, max_restarts, env, cwd, notice_signal)
-        gang = self._gang(spec)
+        gang = self._gang(spec, await wrap_future(self._token()))
         # A run may last for days, so it does not take one of the loop's few threads.
         thread = ThreadPoolExecutor(1, "gcs-run")
         running = wrap_future(thread.submit(gang.run))
@@ -90,13 +65,13 @@ class PlacementGroup(GroupHandle):
                 await running
             raise
 
-    async def ray(self) -> "NativeGroup":
+    async def ray(self, timeout_seconds: float | None = None) -> "NativeGroup":
         """Wait for a placement, and return the Ray placement group that holds it."""
-        return await asyncio.to_thread((await self.ready()).ray)
+        return await asyncio.to_thread((await self._placement_within(timeout_seconds)).ray)
 
     async def explain(self) -> Explanation:
         """Say for each option whether it fits, and what stands in the way."""
-        return await wrap_future(self._session.explain(self.id))
+        return await wrap_future(self._session.explain_group(self.id))
 
     async def history(self) -> list[HistoryEvent]:
         """Fetch what the group took and why, what it lost, and who moved or removed it."""
@@ -104,8 +79,18 @@ class PlacementGroup(GroupHandle):
 
     async def pause(self) -> None:
         """Give the resources back, once running work has had notice, and keep the request."""
-        await wrap_future(self._session.pause(self.id))
+        self._view.update(await wrap_future(self._session.pause_group(self.id)))
 
     async def resume(self) -> None:
         """Let a paused group consider all of its options again."""
-        await wrap_future(self._session.resume(self.id))
+        self._view.update(await wrap_future(self._session.resume_group(self.id)))
+
+    async def _placement_within(self, timeout_seconds: float | None) -> Placement:
+        ready = self.ready()
+        try:
+            for span in self._wait_spans(timeout_seconds):
+                if (await asyncio.wait([ready], timeout=span))[0]:
+                    return ready.result()
+            raise self._timeout(timeout_seconds)
+        finally:
+            ready.cancel()

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -11,16 +10,16 @@ from concurrent.futures import Future
 from functools import partial
 
 from gcs_client.submission import Needs
-from gcs_client.view import GroupView
-from gcs_client.work import timers
 from gcs_client.work.routes import Attempt, Route
 from gcs_client.work.routing import Routing, has_room
-from gcs_client.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS
 from gcs_client.work.tasks import Stage, Task
-from gcs_common.errors import NodeLost, TryAgain
-from gcs_common.model.errors import GcsError, Unauthenticated
+from gcs_common.model.errors import GcsError, NodeLost, TryAgain, Unauthenticated
+from gcs_common.transport.retries import Backoff, Reminder
 from gcs_common.transport.trust import Token
+from gcs_common.work import timers
 from gcs_common.work.pickling import PART_BYTES, Payload
+from gcs_common.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS
+from gcs_common.work.view import GroupView
 from gcs_protos.v1.work_pb2 import Ending
 
 log = logging.getLogger("gcs_client")
@@ -29,12 +28,10 @@ _AHEAD_SECONDS = 0.01
 """How much work is sent ahead to each worker, so that it does not wait for the network."""
 _MOST_AHEAD = 128
 _KINDS = 1024
-_FIRST_BACKOFF = 0.05
-_LONGEST_BACKOFF = 5.0
+_TRY_AGAIN_BACKOFF = Backoff(0.05, 2, 5.0, jitter=0.25)
 _DEFERRALS_PER_REPORT = 12
 _CHECK_SECONDS = 1.0
 _FIRST_REPORT = 2.0
-_LONGEST_SILENCE = 120.0
 
 
 class Dispatcher:
@@ -43,7 +40,7 @@ class Dispatcher:
     def __init__(
         self,
         view: GroupView,
-        token: Token,
+        token: Future[Token],
         needs: Needs,
         max_retries: int,
         explain: Callable[[], object],
@@ -67,10 +64,10 @@ class Dispatcher:
         self._error: GcsError | None = None
         self._refusal_logged: GcsError | None = None
         self._checking = False
-        self._last_sent = self._next_report = self._reachable = 0.0
-        view.subscribe(self._follow)
-        if not view.fresh:
-            timers.call_later(ANSWER_SECONDS, view.freshen)
+        self._reachable = 0.0
+        self._stall = Reminder(_FIRST_REPORT)
+        self.token = token
+        token.add_done_callback(self._start)
 
     def submit(self, call: Payload | Exception, kind: Hashable) -> Task:
         """Take a pickled call, or the reason that it could not be pickled."""
@@ -115,11 +112,12 @@ class Dispatcher:
                 if route is None or not has_room(route, depth):
                     break
                 route.send(task, depth > 1, self._routing.epoch)
-                self._last_sent = time.monotonic()
+                self._stall.reset()
             heapq.heappop(self._waiting)
         if self._waiting and not self._checking:
             self._checking = True
-            self._last_sent = self._reachable = time.monotonic()
+            self._reachable = time.monotonic()
+            self._stall.reset()
             timers.call_later(_CHECK_SECONDS, self._check)
 
     def declined(self, task: Task) -> None:
@@ -156,6 +154,17 @@ class Dispatcher:
         else:
             self._retry(task, error)
 
+    def _start(self, token: Future[Token]) -> None:
+        """Begin to follow the group, now that its nodes can be called."""
+        if isinstance(error := token.exception(), GcsError):
+            self.abort(error)
+            return
+        self._view.subscribe(self._follow)
+        if self.finished.done():
+            self._view.unsubscribe(self._follow)
+        elif not self._view.fresh:
+            timers.call_later(ANSWER_SECONDS, self._view.freshen)
+
     def _enqueue(self, task: Task) -> None:
         if task.stage is not Stage.WAITING:
             return
@@ -189,25 +198,25 @@ class Dispatcher:
             with self.lock:
                 self._enqueue(task)
 
-        backoff = min(_FIRST_BACKOFF * 2 ** min(task.deferrals, 16), _LONGEST_BACKOFF)
+        delay = _TRY_AGAIN_BACKOFF.delay(task.deferrals)
         task.deferrals += 1
         if task.deferrals % _DEFERRALS_PER_REPORT == 0:
             log.warning("a task has raised TryAgain %d times: %s", task.deferrals, error)
         task.advance(Stage.WAITING)
-        timers.call_later(backoff * random.uniform(0.75, 1), enqueue)
+        timers.call_later(delay, enqueue)
 
     def _resolve(self, attempt: Attempt) -> None:
         with self.lock:
             if error := self._released.pop(attempt, None):
                 self._retry(attempt.task, error)
 
-    def _follow(self, view: GroupView) -> None:
+    def _follow(self) -> None:
+        view = self._view
         if isinstance(view.error, Unauthenticated):
             # A restore voids every token, and must not cost the work that is under way.
             with self.lock:
                 self._error = self._error or view.error
-                for _, task in self._take_waiting():
-                    self._enqueue(task)
+                self._refuse_waiting()
             return
         if view.error is not None:
             self.abort(view.error)
@@ -219,8 +228,7 @@ class Dispatcher:
             for attempt in [a for a in self._released if a.epoch != self._routing.epoch]:
                 self._resolve(attempt)
             if self._routing.refusal is not None:
-                for _, task in self._take_waiting():
-                    self._enqueue(task)
+                self._refuse_waiting()
             self.fill()
 
     def _check(self) -> None:
@@ -238,14 +246,11 @@ class Dispatcher:
                 for _, task in self._take_waiting():
                     task.settle(error=NodeLost(trouble))
             if any(route.attempts for route in routes):
-                self._last_sent = now
-            if (stalled := now - self._last_sent) < _FIRST_REPORT:
-                self._next_report = 0
-            if stalled < max(_FIRST_REPORT, self._next_report) or not self._waiting:
+                self._stall.reset()
+            if not self._waiting or not self._stall.take():
                 return
-            self._next_report = min(stalled * 3, stalled + _LONGEST_SILENCE)
             placed = any(route.slots for route in routes)
-        self._report(stalled, trouble, placed)
+        self._report(now - self._stall.began, trouble, placed)
 
     def _report(self, stalled: float, trouble: str | None, placed: bool) -> None:
         record = self._view.record
@@ -261,6 +266,10 @@ class Dispatcher:
         log.warning("tasks for group %s have been waiting for %.0f s: %s", name, stalled, cause)
         if not placed:
             self._explain()
+
+    def _refuse_waiting(self) -> None:
+        for _, task in self._take_waiting():
+            self._enqueue(task)
 
     def _take_waiting(self) -> list[tuple[int, Task]]:
         waiting, self._waiting = self._waiting, []

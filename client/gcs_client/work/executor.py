@@ -6,19 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from gcs_client.specs import Amounts
-from gcs_client.submission import Needs
-from gcs_client.work import timers
 from gcs_client.work.dispatch import Dispatcher
-from gcs_client.work.runs import check_count
-from gcs_common.errors import SerializationError
-from gcs_common.model.errors import GcsError
-from gcs_common.work import pickling
-
-if TYPE_CHECKING:
-    from gcs_client.handle import GroupHandle
+from gcs_common.model.errors import GcsError, SerializationError
+from gcs_common.work import pickling, timers
 
 T = TypeVar("T")
 
@@ -28,28 +20,14 @@ _INTERRUPTIONS = (KeyboardInterrupt, asyncio.CancelledError)
 class Executor(futures.Executor):
     """Runs functions in a group's bundles. It is thread-safe, and serves `async with` too."""
 
-    def __init__(
-        self,
-        group: "GroupHandle",
-        resources: Amounts | None,
-        bundle_index: int | None,
-        max_retries: int,
-    ) -> None:
-        needs = Needs.parse({} if resources is None else resources, bundle_index)
-        self._group = group
-        group._session.follow(group._view)
-        dispatcher = self._dispatcher = Dispatcher(
-            group._view,
-            group._access().token,
-            needs,
-            check_count(max_retries, "max_retries"),
-            group._log_wait,
-        )
+    def __init__(self, dispatcher: Dispatcher, follow: Callable[[], object]) -> None:
+        """`follow` keeps the group's record current, and raises in a forked process."""
+        self._dispatcher, self._follow = dispatcher, follow
         weakref.finalize(self, timers.call_later, 0, dispatcher.close).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
         """Run `fn(*args, **kwargs)` once its share of a bundle is free."""
-        self._group._session.follow(self._group._view)
+        self._follow()
         call: pickling.Payload | Exception
         try:
             call = pickling.dump_call(fn, args, kwargs)
@@ -73,6 +51,7 @@ class Executor(futures.Executor):
             self.shutdown()
 
     async def __aenter__(self) -> Self:
+        await asyncio.wrap_future(self._dispatcher.token)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

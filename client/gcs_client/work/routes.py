@@ -3,20 +3,24 @@
 import io
 import secrets
 import threading
-import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
-from gcs_client.work import endings, timers
-from gcs_client.work.agents import Line
-from gcs_client.work.sites import UNREACHABLE_SECONDS, Site
 from gcs_client.work.tasks import Stage, Task
 from gcs_client.work.uploads import Upload, split
-from gcs_common.errors import NodeLost, SerializationError
-from gcs_common.model.errors import GcsError, Unavailable
-from gcs_common.transport.calls import Call
+from gcs_common.model.errors import (
+    GcsError,
+    NodeLost,
+    SerializationError,
+    Unavailable,
+)
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall, Stream
 from gcs_common.transport.trust import Token
-from gcs_common.work import pickling
+from gcs_common.work import endings, pickling, timers
+from gcs_common.work.agents import Line
+from gcs_common.work.sites import UNREACHABLE_SECONDS, Site
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending
 
@@ -104,7 +108,10 @@ class Route:
         self._queue_call = line.start(self._queue)
 
     def _recall(self, attempt: "Attempt", error: NodeLost) -> None:
-        """A node may not know that the connection broke, so have it end the attempt first."""
+        """Have the node end an attempt before it is given up, so that no task runs twice at once.
+
+        The node may not know yet that the connection broke.
+        """
         if (line := self._line) is None:
             return
         if attempt.queue_id == self._queue_id:
@@ -114,7 +121,23 @@ class Route:
                 line.cancel(self._queue_call)
                 self._open(line)
                 self.has_turn = False
-        self.attempts[attempt] = line.start(_Recall(attempt, error))
+        recall = Stream(
+            pb.EndTasksRequest(queue_id=attempt.queue_id),
+            pb.EndTasksResponse,
+            retries.while_server_lives,
+            UNREACHABLE_SECONDS,
+            on_end=partial(self._recalled, attempt, error),
+        )
+        self.attempts[attempt] = line.start(recall)
+
+    def _recalled(self, attempt: "Attempt", loss: NodeLost, error: GcsError | None) -> None:
+        if error is not None and retries.while_server_lives(error):
+            loss = NodeLost(f"{loss}. The task may still be running there")
+            loss.retryable = False
+        with self.sender.lock:
+            if self.attempts.pop(attempt, None):
+                attempt.give_up(loss)
+                self.sender.fill(self)
 
     def _turn(self, queue: "_Queue", trouble: GcsError | None) -> None:
         with self.sender.lock:
@@ -128,56 +151,25 @@ class Route:
                 self._queue_call = self._line.start(queue)
 
 
-class _Queue(Call[pb.OpenQueueResponse]):
+class _Queue(ClientCall[pb.OpenQueueResponse]):
     """Keeps the route's queue open, and so also finds out when a node is back."""
 
     def __init__(self, route: Route, request: pb.OpenQueueRequest) -> None:
-        super().__init__(request, pb.OpenQueueResponse)
+        super().__init__(request, pb.OpenQueueResponse, retries.always)
         self._route = route
 
     def received(self, response: pb.OpenQueueResponse) -> None:
         self._route._turn(self, None)
 
-    def interrupted(self, error: GcsError) -> bool:
+    def interrupted(self, error: GcsError) -> None:
         self._route._turn(self, error)
-        return True
 
     def ended(self, error: GcsError | None) -> None:
         self._route._turn(self, error or GcsError("the node closed the queue"))
         timers.call_later(_REOPEN_SECONDS, lambda: self._route._reopen(self))
 
 
-class _Recall(Call[pb.EndTasksResponse]):
-    """Gives up an attempt once it is known not to run, so that no task runs twice at once."""
-
-    def __init__(self, attempt: "Attempt", error: NodeLost) -> None:
-        super().__init__(pb.EndTasksRequest(queue_id=attempt.queue_id), pb.EndTasksResponse)
-        self._attempt = attempt
-        self._error = error
-        self._deadline = time.monotonic() + UNREACHABLE_SECONDS
-
-    def received(self, response: pb.EndTasksResponse) -> None:
-        """The end of the call says it all."""
-
-    def interrupted(self, error: GcsError) -> bool:
-        # The agent is dead if its port refuses, or if another server answers there.
-        if "Connection refused" in str(error) or not error.retryable:
-            return False
-        if time.monotonic() < self._deadline:
-            return True
-        self._error = NodeLost(f"{self._error}. The task may still be running there")
-        self._error.retryable = False
-        return False
-
-    def ended(self, error: GcsError | None) -> None:
-        route = self._attempt.route
-        with route.sender.lock:
-            if route.attempts.pop(self._attempt, None):
-                self._attempt.give_up(self._error)
-                route.sender.fill(route)
-
-
-class Attempt(Call[pb.RunTaskResponse]):
+class Attempt(ClientCall[pb.RunTaskResponse]):
     """One sending of a task."""
 
     def __init__(self, route: Route, task: Task, request: pb.RunTaskRequest, epoch: int) -> None:
@@ -201,9 +193,6 @@ class Attempt(Call[pb.RunTaskResponse]):
             with self.route.sender.lock:
                 if self in self.route.attempts:
                     self.task.advance(Stage.STARTED)
-
-    def interrupted(self, error: GcsError) -> bool:
-        return False
 
     def ended(self, error: GcsError | None) -> None:
         if error is None:

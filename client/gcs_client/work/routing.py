@@ -1,26 +1,28 @@
 """Keeps an executor's routes in step with its group's placement."""
 
 import time
+from concurrent.futures import Future
 from functools import cache
 
 from gcs_client.submission import Needs
-from gcs_client.view import GroupView
-from gcs_client.work import timers
 from gcs_client.work.routes import Route, Sender
-from gcs_client.work.sites import ANSWER_SECONDS, Site, current_folder, setting_of, sites_of
-from gcs_common.errors import NodeLost
-from gcs_common.model.errors import FailedPrecondition, GcsError
+from gcs_common.model.errors import FailedPrecondition, GcsError, NodeLost
 from gcs_common.model.quantities import Resources, to_amounts
 from gcs_common.transport.trust import Token
-from gcs_common.work import shares
+from gcs_common.work import shares, timers
+from gcs_common.work.sites import ANSWER_SECONDS, Site, current_folder, setting_of, sites_of
+from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 
 
 class Routing:
-    """The nodes that can take tasks of one shape. The sender's lock guards it."""
+    """The nodes that can take tasks of one shape. The sender's lock guards it.
 
-    def __init__(self, sender: Sender, view: GroupView, token: Token, needs: Needs) -> None:
+    It is given no record until the token is known.
+    """
+
+    def __init__(self, sender: Sender, view: GroupView, token: Future[Token], needs: Needs) -> None:
         self.routes: dict[str, Route] = {}
         self.epoch = -1
         self.refusal: GcsError | None = None
@@ -71,9 +73,9 @@ class Routing:
     def report_death(self, rank: int, cause: str) -> None:
         """Tell the tasks' barrier that one of them will not come."""
         if self._barrier_host is not None and self._barrier_host.endpoint.address:
-            line = self._barrier_host.connect(self._token)
+            line = self._barrier_host.connect(self._token.result())
             request = pb.BreakBarrierRequest(rank=rank, cause=cause, time=time.time())
-            line.tell(request, pb.BreakBarrierResponse)
+            line.call(request, pb.BreakBarrierResponse)
             line.release()
 
     def close(self, error: Exception) -> None:
@@ -104,13 +106,17 @@ class Routing:
         self._barrier_host = next(iter(sites_of(record, [0]).values()), None)
         terms = pb.OpenQueueRequest(
             resources=to_amounts(self._needs.resources),
-            setting=setting_of(record, self._token, "", [b.node_id for b in record.bundles]),
+            setting=setting_of(
+                record, self._token.result(), "", [b.node_id for b in record.bundles]
+            ),
             cwd=self._cwd,
         )
         for node_id, site in sites.items():
             if site.endpoint.address:
                 held = (option.bundles[claim.bundle_index].resources for claim in site.claims)
-                route = self.routes.setdefault(node_id, Route(self._sender, site, self._token))
+                route = self.routes.setdefault(
+                    node_id, Route(self._sender, site, self._token.result())
+                )
                 route.aim(site, sorted(slot for bundle in held for slot in slots(bundle)), terms)
 
     def _leave(self, route: Route) -> None:

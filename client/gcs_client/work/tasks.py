@@ -7,8 +7,8 @@ from enum import Enum, auto
 from typing import Any
 
 from gcs_client.futures import UserFuture
-from gcs_client.work.sites import ANSWER_SECONDS
 from gcs_common.work.pickling import Payload
+from gcs_common.work.sites import ANSWER_SECONDS
 
 _NOTHING = Payload()
 

@@ -1,12 +1,17 @@
-"""The errors that cross the wire, each tied to its gRPC status code."""
+"""Every error. One with a `code` crosses the wire as that gRPC status; the rest arise locally."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
+
+REASON_TRAILER = "gcs-reason"
+"""The gRPC trailer that carries an error's `reason`."""
 
 
 class GcsError(Exception):
     """The base of every error that this project raises."""
 
     code: ClassVar[int] = 13  # INTERNAL
+    reason: ClassVar[str] = ""
+    """Tells errors of one code apart, as the field of that name in `google.rpc.ErrorInfo` does."""
     retryable: bool = False
     """Whether the same call may succeed if it is made again."""
 
@@ -68,17 +73,121 @@ class Unavailable(GcsError):
     retryable = True
 
 
-CANNOT_SERVE = "the daemon cannot serve"
-"""How the message of an `Unavailable` opens when the fault is the daemon's own, or its store's."""
-
-
 class Unauthenticated(GcsError):
     """The token is missing or wrong, or the server could not prove itself."""
 
     code = 16
 
 
-_BY_CODE = {kind.code: kind for kind in GcsError.__subclasses__()}
+class DaemonFault(Unavailable):
+    """The daemon is reached, but cannot serve because of a fault of its own, or of its store."""
+
+    reason = "DAEMON_FAULT"
+
+    @classmethod
+    def caused_by(cls, error: Exception) -> Self:
+        """The error for callers, after this one has stopped the daemon."""
+        return cls(f"the daemon cannot serve: {error}")
+
+
+class ConnectionRefused(Unavailable):
+    """The machine answers, and nothing listens on the port."""
+
+
+class Unproven(Unauthenticated):
+    """The server is not of the token's cluster, so it was not told the token."""
+
+
+class GroupRemoved(GcsError):
+    """The group is gone for good."""
+
+    def __init__(self, placement_group_id: str, cause: str) -> None:
+        super().__init__(placement_group_id, cause)
+        self.placement_group_id = placement_group_id
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"placement group {self.placement_group_id} was removed: {self.cause}"
+
+
+class ClientClosed(GcsError):
+    """The client was closed, or belongs to the process that this one was forked from."""
+
+
+class InfeasibleOnActiveOption(GcsError):
+    """Some option of the group could hold this work, but the active one cannot."""
+
+
+class NodeLost(GcsError):
+    """The node died or could not be reached. The work may have run, in part or whole."""
+
+    retryable = True
+
+
+class GroupMoved(GcsError):
+    """The work's bundle was taken away before it finished: by a move, an eviction or a pause."""
+
+    retryable = True
+
+
+class WorkerCrashed(GcsError):
+    """The process ended in the middle of a task."""
+
+    retryable = True
+
+
+class TryAgain(GcsError):
+    """A task raises this when there is nothing for it yet. It is run again, with backoff."""
+
+    retryable = True
+
+
+class OutOfMemory(GcsError):
+    """The work was killed for its use of memory. It is never retried."""
+
+
+class SerializationError(GcsError, ValueError):
+    """A function, an argument or a result cannot be pickled or unpickled, or is too large."""
+
+
+class TaskError(GcsError, RuntimeError):
+    """Stands for a task's exception that cannot be raised as it is; that one is the `__cause__`.
+
+    Either it cannot be unpickled here, or it would be taken for control flow, as `StopIteration`
+    and `SystemExit` would.
+    """
+
+
+class RankFailed(GcsError):
+    """A rank's process ended with an exit code other than 0, which is negative for a signal."""
+
+    def __init__(self, message: str, rank: int, exit_code: int) -> None:
+        super().__init__(message, rank, exit_code)
+        self.rank = rank
+        self.exit_code = exit_code
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class BarrierError(GcsError):
+    """A round of the barrier failed."""
+
+    round: int | None = None
+    """How many rounds had been passed. None if the barrier could not be reached."""
+    arrived: tuple[int, ...] = ()
+    missing: tuple[int, ...] = ()
+
+
+class BarrierTimeout(BarrierError, TimeoutError):
+    """Some ranks did not arrive in time."""
+
+
+class BarrierBroken(BarrierError):
+    """A rank has ended, and so will never arrive."""
+
+
+_BY_CODE = {kind.code: kind for kind in GcsError.__subclasses__() if "code" in vars(kind)}
 
 
 def from_status(code: int, details: str) -> GcsError:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -35,6 +35,15 @@ class Bundle(NamedTuple):
             resources=to_amounts(self.resources),
             label_selector={term.key: term.expression for term in self.selector},
         )
+
+
+def total_resources(counts: Mapping[Bundle, int]) -> dict[str, int]:
+    """What so many of each bundle ask for in sum, in units."""
+    totals: dict[str, int] = {}
+    for bundle, count in counts.items():
+        for name, units in bundle.resources:
+            totals[name] = totals.get(name, 0) + units * count
+    return totals
 
 
 class Level(NamedTuple):
@@ -149,6 +158,12 @@ def parse_requirements(
 def parse_option(given: spec_pb2.SchedulingOption, place: str = "") -> Option:
     """Validate an option that stands alone."""
     return _OptionReader([given], place, lambda _: place).options()[0]
+
+
+def option_name(record: PlacementGroupTableData, index: int) -> str:
+    """An option's number and name, as in `option 1 (small)`."""
+    name = record.scheduling_strategy[index].name
+    return f"option {index} ({name})" if name else f"option {index}"
 
 
 def parse_namespace(namespace: str) -> str:

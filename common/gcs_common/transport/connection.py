@@ -2,24 +2,34 @@
 
 import itertools
 import logging
+import math
 import os
-import random
-import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from gcs_common.errors import ClientClosed, Unproven
 from gcs_common.model import limits
-from gcs_common.model.errors import CANNOT_SERVE, GcsError, Overloaded, Unavailable, from_status
-from gcs_common.transport.calls import Call
+from gcs_common.model.errors import (
+    ClientClosed,
+    DaemonFault,
+    GcsError,
+    Overloaded,
+    Unavailable,
+    from_status,
+)
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall, Stream, Unary, same
+from gcs_common.transport.failures import translate
+from gcs_common.transport.feed import Feed
 from gcs_common.transport.methods import path_of
+from gcs_common.transport.retries import Backoff
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import Address
 from gcs_protos.v1.multiplex_service_pb2 import (
@@ -31,10 +41,10 @@ from gcs_protos.v1.multiplex_service_pb2 import (
 
 log = logging.getLogger("gcs_client")
 
-_FIRST_DELAY = 0.02
-LONGEST_DELAY = 1.0
-"""Between attempts to connect."""
-_OVERLOAD_DELAY = 0.25
+R = TypeVar("R", bound=Message)
+
+RECONNECT_BACKOFF = Backoff(0.02, 1.5, 1.0, jitter=0.5)
+_OVERLOAD_BACKOFF = Backoff(0.25, 1, 0.25, jitter=0.5)
 _WARNING_INTERVAL = 30.0
 _BATCH_BYTES = 1 << 20
 
@@ -42,7 +52,7 @@ _Outbox: TypeAlias = SimpleQueue[bytes | None]
 
 
 class Connection:
-    """A thread-safe line to a daemon or an agent. Calls start in the order they are made."""
+    """A thread-safe channel to a daemon or an agent. Calls start in the order they are made."""
 
     def __init__(self, target: Target, request_limit: int = limits.REQUEST_BYTES) -> None:
         self.target = target
@@ -56,7 +66,7 @@ class Connection:
         self._closed = threading.Event()
         self._next_warning = 0.0
         self._ids = itertools.count(1)
-        self._calls: dict[int, Call[Any]] = {}
+        self._calls: dict[int, ClientCall[Any]] = {}
         self._refused: list[int] = []
         self._outbox: _Outbox | None = None
         self._stream: grpc.RpcContext | None = None
@@ -78,7 +88,7 @@ class Connection:
         if self._closed.is_set():
             raise ClientClosed("the client is closed")
 
-    def start(self, call: Call[Any]) -> int:
+    def start(self, call: ClientCall[Any]) -> int:
         """Make a call as soon as there is a connection, and return its id."""
         self.check_usable()
         call_id = next(self._ids)
@@ -90,6 +100,33 @@ class Connection:
                 call.sent = True
                 self._outbox.put(frame)
         return call_id
+
+    def call(
+        self, request: Message, response_type: type[R], timeout: float = math.inf
+    ) -> Future[R]:
+        """Make a unary call that is safe to repeat."""
+        call = Unary(request, response_type, same, timeout)
+        self.start(call)
+        return call.future
+
+    def stream(
+        self,
+        request: Message,
+        response_type: type[R],
+        retry: retries.RetryPolicy = retries.never,
+        timeout: float = math.inf,
+        advance: Callable[[R], object] = same,
+    ) -> Feed[R]:
+        """Make a streaming call. `advance` may edit the request, so that a repeat resumes."""
+        feed: Feed[R] = Feed()
+
+        def take(response: R) -> None:
+            advance(response)
+            feed.put(response)
+
+        call = Stream(request, response_type, retry, timeout, on_response=take, on_end=feed.put)
+        feed.close = partial(self.cancel, self.start(call))
+        return feed
 
     def cancel(self, call_id: int) -> None:
         """End a call from this side. It gets no further callbacks."""
@@ -122,18 +159,18 @@ class Connection:
         )
 
     def _run(self) -> None:
-        delay = _FIRST_DELAY
+        failed_rounds = 0
         for attempt, address in enumerate(itertools.cycle(self.target.addresses), 1):
             began = time.monotonic()
             error = self._use(address)
             if self._closed.is_set():
                 break
             self._interrupt(error)
-            if time.monotonic() - began > LONGEST_DELAY:
-                delay = _FIRST_DELAY
+            if time.monotonic() - began > RECONNECT_BACKOFF.longest:
+                failed_rounds = 0
             if attempt % len(self.target.addresses) == 0:
-                self._closed.wait(delay * random.uniform(0.5, 1))
-                delay = min(delay * 1.5, LONGEST_DELAY)
+                self._closed.wait(RECONNECT_BACKOFF.delay(failed_rounds))
+                failed_rounds += 1
         for call_id in list(self._calls):
             self._end(call_id, ClientClosed("the client was closed"))
 
@@ -157,7 +194,7 @@ class Connection:
                         self._deliver(reply)
                 return Unavailable(f"{address} closed the connection")
             except grpc.RpcError as error:
-                return _translate(error, address)
+                return translate(error, address)
             except GcsError as error:
                 return error
             finally:
@@ -203,7 +240,7 @@ class Connection:
         with self._lock:
             self._refused.append(call_id)
             if len(self._refused) == 1:
-                timer = threading.Timer(_OVERLOAD_DELAY * random.uniform(0.5, 1), self._repeat)
+                timer = threading.Timer(_OVERLOAD_BACKOFF.delay(0), self._repeat)
                 timer.daemon = True
                 timer.start()
 
@@ -216,7 +253,7 @@ class Connection:
 
     def _interrupt(self, error: GcsError) -> None:
         self.last_error = error
-        if CANNOT_SERVE in str(error) and time.monotonic() > self._next_warning:
+        if isinstance(error, DaemonFault) and time.monotonic() > self._next_warning:
             self._next_warning = time.monotonic() + _WARNING_INTERVAL
             log.warning("%s. Calls wait, and are tried again", error)
         if not error.retryable and not self.opened.done():
@@ -232,15 +269,16 @@ class Connection:
             _tell_end(call, error)
 
 
-def _may_repeat(call: Call[Any], error: GcsError) -> bool:
+def _may_repeat(call: ClientCall[Any], error: GcsError) -> bool:
     try:
-        return call.interrupted(error)
+        call.interrupted(error)
+        return call.may_repeat(error)
     except Exception:  # One call's fault must not end the thread that all calls wait on.
         log.exception("could not handle an interruption of %s", path_of(call.request))
         return False
 
 
-def _tell_end(call: Call[Any], error: GcsError | None) -> None:
+def _tell_end(call: ClientCall[Any], error: GcsError | None) -> None:
     try:
         call.ended(error)
     except Exception:
@@ -262,15 +300,3 @@ def _batches(outbox: _Outbox) -> Iterator[bytes]:
             size += len(following)
         # Encoded messages that are joined parse as one, with their repeated fields in order.
         yield b"".join(batch)
-
-
-def _translate(error: grpc.RpcError, address: Address) -> GcsError:
-    details = error.details() or ""
-    if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-        return from_status(error.code().value[0], f"{address}: {details}")
-    if re.search("certificate|verification", details, re.IGNORECASE):
-        return Unproven(
-            f"the server at {address} could not prove that it belongs to this token's cluster"
-        )
-    cause = re.sub(r".*(last error|Failed to connect to remote host): ", "", details)
-    return Unavailable(f"cannot use {address}: {cause}")

@@ -12,8 +12,6 @@ from gcs_common.model.errors import InvalidArgument, quote
 
 DAEMON_NAME = "daemon.gcs.internal"
 DEFAULT_PORT = 7420
-BRIDGE_PREFIX = "ray-bridge."
-"""How the id of a bridge's agent begins. That id is the Ray namespace of its native groups."""
 
 _PLAINTEXT = "http://"
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")

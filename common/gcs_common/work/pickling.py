@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from gcs_common.errors import SerializationError, TaskError
+from gcs_common.model.errors import SerializationError, TaskError
 
 PAYLOAD_BYTES = 256 << 20
 PART_BYTES = 1 << 18

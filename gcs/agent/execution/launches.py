@@ -15,9 +15,9 @@ from gcs.agent.execution.ranks import Rank, assign_ranks
 from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
 from gcs.agent.execution.workers import Worker
 from gcs.rpc import Call
-from gcs_client.work.runs import check_spec
 from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
 from gcs_common.work import shares
+from gcs_common.work.runs import check_spec
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending
 

@@ -9,9 +9,8 @@ from gcs.agent.execution.queues import TaskQueue
 from gcs.agent.execution.runtime import Submission
 from gcs.agent.execution.task import DECLINED
 from gcs.rpc import Call, Router
-from gcs_client.work.agents import REQUEST_BYTES
-from gcs_client.work.uploads import reuse_buffers
 from gcs_common.model.errors import NotFound
+from gcs_common.work.agents import REQUEST_BYTES, reuse_buffers
 from gcs_protos.v1 import task_service_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["TaskService"]

@@ -10,8 +10,7 @@ import struct
 import sys
 from typing import Any
 
-from gcs_client.work import context
-from gcs_common.work import pickling
+from gcs_common.work import context, pickling
 
 CALL = struct.Struct("=QId")
 """Precedes a pickled call: its length, the agent's descriptor of its roster, its submit time."""

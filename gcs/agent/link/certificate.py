@@ -1,13 +1,11 @@
 """The certificate with which an agent proves itself, renewed long before it expires."""
 
 import asyncio
-import math
 
 import structlog
 
 from gcs.rpc import KeyPair
 from gcs_common.model.errors import GcsError
-from gcs_common.transport.calls import Unary
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1.node_service_pb2 import EnrollAgentRequest, EnrollAgentResponse
 
@@ -33,10 +31,9 @@ class Certificate:
         delay = self._enrolment.renew_after
         while True:
             await asyncio.sleep(delay)
-            call = Unary(request, EnrollAgentResponse, lambda got: got, math.inf)
             try:
-                connection.start(call)
-                self._enrolment = await asyncio.shield(asyncio.wrap_future(call.future))
+                renewal = connection.call(request, EnrollAgentResponse)
+                self._enrolment = await asyncio.wrap_future(renewal)
                 delay = self._enrolment.renew_after
             except GcsError as error:
                 log.warning("cannot renew the certificate", cause=str(error))

@@ -1,7 +1,6 @@
 """An agent's line to the daemon: it registers nodes, follows their holdings, and answers."""
 
 import copy
-import math
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -13,17 +12,17 @@ from typing import Protocol
 import structlog
 
 from gcs.agent.link.ledger import Entry, Ledger
-from gcs_common.errors import ClientClosed, Unproven
 from gcs_common.model.errors import (
     AlreadyExists,
+    ClientClosed,
     GcsError,
     InvalidArgument,
     Overloaded,
     PermissionDenied,
-    Unauthenticated,
 )
 from gcs_common.model.nodes import parse_node
-from gcs_common.transport.calls import Call, Unary
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall, Stream
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1 import node_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport, NodeSpec
@@ -58,9 +57,7 @@ def new_node_id() -> str:
 
 def enroll(connection: Connection) -> Future[pb.EnrollAgentResponse]:
     """Ask for an identity, for as long as it takes the daemon to appear."""
-    call = Unary(pb.EnrollAgentRequest(), pb.EnrollAgentResponse, lambda got: got, math.inf)
-    connection.start(call)
-    return call.future
+    return connection.call(pb.EnrollAgentRequest(), pb.EnrollAgentResponse)
 
 
 class Link:
@@ -163,7 +160,7 @@ class Link:
             self._trouble = str(error)
             if isinstance(error, AlreadyExists) and not self.displaced.done():
                 self.displaced.set_result(error)
-            if isinstance(error, Unauthenticated) and not isinstance(error, Unproven):
+            if error is not None and not retries.while_token_is_good(error):
                 self._swap_secrets()
             self._attachment = None
             self._heartbeat_interval = min(self._heartbeat_interval, _RETRY_INTERVAL)
@@ -179,10 +176,22 @@ class Link:
             self._connection.target = replace(target, token=token)
 
     def _change(self, request: pb.ReportAgentRequest) -> Future[None]:
+        """Change the set of nodes. If the call is lost, the next attachment carries the change."""
         request.agent_id = self._identity.agent_id
-        change = _Change(self, request)
-        self._connection.start(change)
-        return change.future
+        future: Future[None] = Future()
+
+        def ended(error: GcsError | None) -> None:
+            if error is None:
+                future.set_result(None)
+            elif isinstance(
+                error, InvalidArgument | AlreadyExists | PermissionDenied | ClientClosed
+            ):
+                future.set_exception(error)
+            else:
+                self._change_lost(future, error)
+
+        self._connection.start(Stream(request, pb.ReportAgentResponse, on_end=ended))
+        return future
 
     def _change_lost(self, future: Future[None], error: GcsError) -> None:
         with self._lock:
@@ -280,7 +289,7 @@ def _when_done(future: Future[None] | None, then: Callable[[Future[None] | None]
         future.add_done_callback(then)
 
 
-class _Attachment(Call[pb.AttachAgentResponse]):
+class _Attachment(ClientCall[pb.AttachAgentResponse]):
     """The stream of instructions. It is never repeated, since its request goes out of date."""
 
     def __init__(self, link: Link, request: pb.AttachAgentRequest) -> None:
@@ -291,32 +300,8 @@ class _Attachment(Call[pb.AttachAgentResponse]):
     def received(self, response: pb.AttachAgentResponse) -> None:
         self._link._receive(response)
 
-    def interrupted(self, error: GcsError) -> bool:
+    def interrupted(self, error: GcsError) -> None:
         self._connection_lost = not isinstance(error, Overloaded)
-        return False
 
     def ended(self, error: GcsError | None) -> None:
         self._link._detached(error, self._connection_lost)
-
-
-class _Change(Call[pb.ReportAgentResponse]):
-    """A change to the set of nodes. If it is lost, the next attachment carries it."""
-
-    def __init__(self, link: Link, request: pb.ReportAgentRequest) -> None:
-        super().__init__(request, pb.ReportAgentResponse)
-        self.future: Future[None] = Future()
-        self._link = link
-
-    def received(self, response: pb.ReportAgentResponse) -> None:
-        pass
-
-    def interrupted(self, error: GcsError) -> bool:
-        return False
-
-    def ended(self, error: GcsError | None) -> None:
-        if error is None:
-            self.future.set_result(None)
-        elif isinstance(error, InvalidArgument | AlreadyExists | PermissionDenied | ClientClosed):
-            self.future.set_exception(error)
-        else:
-            self._link._change_lost(self.future, error)

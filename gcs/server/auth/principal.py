@@ -7,8 +7,8 @@ from enum import IntEnum
 from functools import cached_property
 
 from gcs_common.model.errors import InvalidArgument, PermissionDenied
+from gcs_common.model.ray_names import BRIDGE_PREFIX
 from gcs_common.model.requirements import DEFAULT_NAMESPACE, parse_namespace
-from gcs_common.transport.trust import BRIDGE_PREFIX
 from gcs_protos.v1.token_service_pb2 import TokenInfo
 
 

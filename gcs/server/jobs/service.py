@@ -7,25 +7,23 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine.loop import Loop, Observer, Reply
 from gcs.server.engine.state import Commit
 from gcs.server.jobs.log import RunLog
+from gcs.server.jobs.supervisor import Supervisor
 from gcs.server.settings import Settings
 from gcs.store import Table
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument, NotFound, quote
 from gcs_common.transport import local
+from gcs_common.work.runs import check_fits, check_spec
 from gcs_protos.v1 import run_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.storage_pb2 import StoredRun
 from gcs_protos.v1.work_pb2 import RunProgress
-
-if TYPE_CHECKING:
-    from gcs.server.jobs.supervisor import Supervisor
 
 _FOLLOW_INTERVAL = 0.1
 
@@ -55,9 +53,6 @@ class RunService(Observer):
         self._next_collection = 0.0
 
     def start_run(self, call: Call, request: pb.StartRunRequest) -> None:
-        # A daemon that supervises nothing does without the client's code.
-        from gcs_client.work.runs import check_fits, check_spec
-
         group_id = limits.check_name(request.placement_group_id, "placement_group_id")
         check_spec(request.spec)
         if request.spec.function:
@@ -126,8 +121,6 @@ class RunService(Observer):
             supervisor.abandon()
 
     def _supervise(self, key: int) -> None:
-        from gcs.server.jobs.supervisor import Supervisor
-
         run = self._runs[key]
         group_id = run.placement_group_id
         gone = PlacementGroupTableData(

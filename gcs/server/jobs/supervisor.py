@@ -10,11 +10,10 @@ import structlog
 
 from gcs.server.engine import clock
 from gcs.server.jobs.log import RunLog
-from gcs_client.view import GroupView
-from gcs_client.work.gang import Gang, Observer, exit_code_of
-from gcs_common.errors import ClientClosed
-from gcs_common.model.errors import GcsError
+from gcs_common.model.errors import ClientClosed, GcsError
 from gcs_common.transport.trust import Token
+from gcs_common.work.gang import Gang, Observer, exit_code_of
+from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.run_service_pb2 import RunLogEntry, RunResult
 from gcs_protos.v1.storage_pb2 import StoredRun

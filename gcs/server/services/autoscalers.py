@@ -47,7 +47,10 @@ class AutoscalerService:
         ttl = request.ttl_seconds if request.HasField("ttl_seconds") else _DEFAULT_TTL
         limits.check_seconds(ttl, "ttl_seconds", limits.REPORT_SECONDS)
         take = partial(self._state.scheduler.reports.take, _check_report(request.report), ttl)
-        self._loop.write(call, request, "", take, lambda _: pb.ReportAutoscalerResponse())
+        if request.validate_only:
+            call.finish(pb.ReportAutoscalerResponse())
+        else:
+            self._loop.write(call, request, "", take, lambda _: pb.ReportAutoscalerResponse())
 
     def list_autoscalers(self, call: Call, request: pb.ListAutoscalersRequest) -> None:
         def snapshot() -> list[bytes]:

@@ -27,7 +27,7 @@ from gcs_protos.v1 import demand_pb2 as gcs__protos_dot_v1_dot_demand__pb2
 from gcs_protos.v1 import node_pb2 as gcs__protos_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gcs_protos/v1/autoscaler_service.proto\x12\x06gcs.v1\x1a%gcs_protos/v1/autoscaler_report.proto\x1a\x1agcs_protos/v1/demand.proto\x1a\x18gcs_protos/v1/node.proto\"N\n%GetPendingGangResourceRequestsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x82\x01\n&GetPendingGangResourceRequestsResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.gcs.v1.GangResourceRequest\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"A\n\x12PollClusterRequest\x12\x15\n\rknown_version\x18\x01 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"\xcf\x01\n\x13PollClusterResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.gcs.v1.GangResourceRequest\x12\x1b\n\x05nodes\x18\x02 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0c\n\x04time\x18\x04 \x01(\x01\x12\x12\n\ncluster_id\x18\x05 \x01(\t\x12\x1c\n\x14unreachable_node_ids\x18\x06 \x03(\t\x12\x1b\n\x13\x62\x61\x63ked_off_node_ids\x18\x07 \x03(\t\"m\n\x17ReportAutoscalerRequest\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.gcs.v1.AutoscalerReport\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"\x1a\n\x18ReportAutoscalerResponse\"?\n\x16ListAutoscalersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"s\n\x17ListAutoscalersResponse\x12-\n\x0b\x61utoscalers\x18\x01 \x03(\x0b\x32\x18.gcs.v1.AutoscalerStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x32\x89\x03\n\x11\x41utoscalerService\x12\x7f\n\x1eGetPendingGangResourceRequests\x12-.gcs.v1.GetPendingGangResourceRequestsRequest\x1a..gcs.v1.GetPendingGangResourceRequestsResponse\x12H\n\x0bPollCluster\x12\x1a.gcs.v1.PollClusterRequest\x1a\x1b.gcs.v1.PollClusterResponse0\x01\x12U\n\x10ReportAutoscaler\x12\x1f.gcs.v1.ReportAutoscalerRequest\x1a .gcs.v1.ReportAutoscalerResponse\x12R\n\x0fListAutoscalers\x12\x1e.gcs.v1.ListAutoscalersRequest\x1a\x1f.gcs.v1.ListAutoscalersResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gcs_protos/v1/autoscaler_service.proto\x12\x06gcs.v1\x1a%gcs_protos/v1/autoscaler_report.proto\x1a\x1agcs_protos/v1/demand.proto\x1a\x18gcs_protos/v1/node.proto\"N\n%GetPendingGangResourceRequestsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x82\x01\n&GetPendingGangResourceRequestsResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.gcs.v1.GangResourceRequest\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"A\n\x12PollClusterRequest\x12\x15\n\rknown_version\x18\x01 \x01(\x04\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"\xcf\x01\n\x13PollClusterResponse\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.gcs.v1.GangResourceRequest\x12\x1b\n\x05nodes\x18\x02 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0c\n\x04time\x18\x04 \x01(\x01\x12\x12\n\ncluster_id\x18\x05 \x01(\t\x12\x1c\n\x14unreachable_node_ids\x18\x06 \x03(\t\x12\x1b\n\x13\x62\x61\x63ked_off_node_ids\x18\x07 \x03(\t\"\x84\x01\n\x17ReportAutoscalerRequest\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.gcs.v1.AutoscalerReport\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x42\x0e\n\x0c_ttl_seconds\"\x1a\n\x18ReportAutoscalerResponse\"?\n\x16ListAutoscalersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"s\n\x17ListAutoscalersResponse\x12-\n\x0b\x61utoscalers\x18\x01 \x03(\x0b\x32\x18.gcs.v1.AutoscalerStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x32\x89\x03\n\x11\x41utoscalerService\x12\x7f\n\x1eGetPendingGangResourceRequests\x12-.gcs.v1.GetPendingGangResourceRequestsRequest\x1a..gcs.v1.GetPendingGangResourceRequestsResponse\x12H\n\x0bPollCluster\x12\x1a.gcs.v1.PollClusterRequest\x1a\x1b.gcs.v1.PollClusterResponse0\x01\x12U\n\x10ReportAutoscaler\x12\x1f.gcs.v1.ReportAutoscalerRequest\x1a .gcs.v1.ReportAutoscalerResponse\x12R\n\x0fListAutoscalers\x12\x1e.gcs.v1.ListAutoscalersRequest\x1a\x1f.gcs.v1.ListAutoscalersResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,14 +43,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POLLCLUSTERREQUEST']._serialized_end=421
   _globals['_POLLCLUSTERRESPONSE']._serialized_start=424
   _globals['_POLLCLUSTERRESPONSE']._serialized_end=631
-  _globals['_REPORTAUTOSCALERREQUEST']._serialized_start=633
-  _globals['_REPORTAUTOSCALERREQUEST']._serialized_end=742
-  _globals['_REPORTAUTOSCALERRESPONSE']._serialized_start=744
-  _globals['_REPORTAUTOSCALERRESPONSE']._serialized_end=770
-  _globals['_LISTAUTOSCALERSREQUEST']._serialized_start=772
-  _globals['_LISTAUTOSCALERSREQUEST']._serialized_end=835
-  _globals['_LISTAUTOSCALERSRESPONSE']._serialized_start=837
-  _globals['_LISTAUTOSCALERSRESPONSE']._serialized_end=952
-  _globals['_AUTOSCALERSERVICE']._serialized_start=955
-  _globals['_AUTOSCALERSERVICE']._serialized_end=1348
+  _globals['_REPORTAUTOSCALERREQUEST']._serialized_start=634
+  _globals['_REPORTAUTOSCALERREQUEST']._serialized_end=766
+  _globals['_REPORTAUTOSCALERRESPONSE']._serialized_start=768
+  _globals['_REPORTAUTOSCALERRESPONSE']._serialized_end=794
+  _globals['_LISTAUTOSCALERSREQUEST']._serialized_start=796
+  _globals['_LISTAUTOSCALERSREQUEST']._serialized_end=859
+  _globals['_LISTAUTOSCALERSRESPONSE']._serialized_start=861
+  _globals['_LISTAUTOSCALERSRESPONSE']._serialized_end=976
+  _globals['_AUTOSCALERSERVICE']._serialized_start=979
+  _globals['_AUTOSCALERSERVICE']._serialized_end=1372
 # @@protoc_insertion_point(module_scope)

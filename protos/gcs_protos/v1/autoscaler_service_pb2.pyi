@@ -153,8 +153,11 @@ class ReportAutoscalerRequest(google.protobuf.message.Message):
 
     REPORT_FIELD_NUMBER: builtins.int
     TTL_SECONDS_FIELD_NUMBER: builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: builtins.int
     ttl_seconds: builtins.float
     """How long the report stands; at most 600. Unset means 60, and 0 withdraws it."""
+    validate_only: builtins.bool
+    """Check the caller's role and the report's form, and change nothing."""
     @property
     def report(self) -> gcs_protos.v1.autoscaler_report_pb2.AutoscalerReport:
         """All of it. Whatever an earlier report said and this one leaves out is withdrawn."""
@@ -164,9 +167,10 @@ class ReportAutoscalerRequest(google.protobuf.message.Message):
         *,
         report: gcs_protos.v1.autoscaler_report_pb2.AutoscalerReport | None = ...,
         ttl_seconds: builtins.float | None = ...,
+        validate_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ttl_seconds", b"_ttl_seconds", "report", b"report", "ttl_seconds", b"ttl_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ttl_seconds", b"_ttl_seconds", "report", b"report", "ttl_seconds", b"ttl_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ttl_seconds", b"_ttl_seconds", "report", b"report", "ttl_seconds", b"ttl_seconds", "validate_only", b"validate_only"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ttl_seconds", b"_ttl_seconds"]) -> typing.Literal["ttl_seconds"] | None: ...
 
 Global___ReportAutoscalerRequest: typing_extensions.TypeAlias = ReportAutoscalerRequest

@@ -10,7 +10,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from gcs_client.session import Session
+from gcs_client.futures import then
+from gcs_client.session import ClientSession
+from gcs_common.transport.calls import same
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,14 +24,14 @@ ITEM_BYTES = 2048
 """The largest item that may share. A request full of these is within every limit."""
 
 
-class Request(Generic[Item, Result]):
-    """Some items, and what became of them."""
+class Batch(Generic[Item, Result]):
+    """The items of one request, and what became of them."""
 
     def __init__(self, send: Callable[[Sequence[Item]], Future[Result]]) -> None:
         self.send = send
         self.loop = asyncio.get_running_loop()
         self.items: list[Item] = []
-        self.departed = False
+        self.sent = False
         self.outcome: Future[Result] = Future()
         self._answered = asyncio.Event()
         self.outcome.add_done_callback(self._wake)
@@ -39,43 +41,36 @@ class Request(Generic[Item, Result]):
         await self._answered.wait()
         return self.outcome.result()
 
-    def depart(self) -> None:
+    def dispatch(self) -> None:
         """Send it. This may be called on any thread."""
-        self.departed = True
+        self.sent = True
         try:
-            self.send(self.items).add_done_callback(self._settle)
+            then(self.send(self.items), same, into=self.outcome)
         except Exception as error:
             self.outcome.set_exception(error)
-
-    def _settle(self, sent: Future[Result]) -> None:
-        if error := sent.exception():
-            self.outcome.set_exception(error)
-        else:
-            self.outcome.set_result(sent.result())
 
     def _wake(self, _: Future[Result]) -> None:
         with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
             self.loop.call_soon_threadsafe(self._answered.set)
 
 
-class Sharing:
+class Batcher:
     """Fills one request at a time. It leaves before any later call, and before the loop sleeps."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ClientSession) -> None:
         self._session = session
-        self._latest: Request[Any, Any] | None = None
+        self._latest: Batch[Any, Any] | None = None
 
     def add(
         self, send: Callable[[Sequence[Item]], Future[Result]], item: Item
-    ) -> tuple[Request[Item, Result], int]:
+    ) -> tuple[Batch[Item, Result], int]:
         """Have `send` called with this item among others. Returns its request, and its index."""
         session, loop = self._session, asyncio.get_running_loop()
-        session.connection.check_usable()  # Before the lock, which a fork may have inherited held.
-        with session.lock:
+        with session.ordered():
             request = self._latest
-            if request is None or request.departed or (request.send, request.loop) != (send, loop):
-                request = self._latest = Request(send)
-                session.hold(request.depart)
+            if request is None or request.sent or (request.send, request.loop) != (send, loop):
+                request = self._latest = Batch(send)
+                session.hold(request.dispatch)
                 loop.call_soon(session.flush)
             index = len(request.items)
             request.items.append(item)

@@ -1,25 +1,29 @@
 """Connections to agents, which all of a process's work in one group shares."""
 
-import math
 import os
 import threading
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
-from google.protobuf.message import Message
-
-from gcs_client.work import timers
 from gcs_common.model import limits
-from gcs_common.transport.calls import Call, Unary
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import Address, Token, agent_name
-from gcs_common.work.pickling import PAYLOAD_BYTES
+from gcs_common.work import timers
+from gcs_common.work.pickling import PART_BYTES, PAYLOAD_BYTES
 
 REQUEST_BYTES = PAYLOAD_BYTES + limits.REQUEST_BYTES
+PARTS_IN_FLIGHT = 16
+"""How many parts of a large call are on their way to an agent at once."""
 
 _LINGER_SECONDS = 10.0
+
+
+def reuse_buffers() -> None:
+    """Keep glibc from returning each part's buffers to the kernel, only to fault them in again.
+
+    It keeps up to twice the largest block that it has unmapped. This one is never touched.
+    """
+    bytes(2 * PARTS_IN_FLIGHT * PART_BYTES)
 
 
 def agent_target(token: Token, agent_id: str, address: str) -> Target:
@@ -39,7 +43,7 @@ _lock = threading.Lock()
 
 
 class Line:
-    """One user's hold on a connection. It stays open a little longer, for the next user."""
+    """One user's share of a `Connection`, which stays open a little longer for the next user."""
 
     def __init__(self, target: Target) -> None:
         self._key = (os.getpid(), target)
@@ -48,23 +52,12 @@ class Line:
                 _shared[self._key] = _Shared(Connection(target, REQUEST_BYTES))
             self._shared = _shared[self._key]
             self._shared.users += 1
-
-    def start(self, call: Call[Any]) -> int:
-        """As `Connection.start`."""
-        return self._shared.connection.start(call)
-
-    def cancel(self, call_id: int) -> None:
-        """As `Connection.cancel`."""
-        self._shared.connection.cancel(call_id)
-
-    def tell(self, request: Message, response_type: type[Message]) -> Future[None]:
-        """Make a call that is repeated while the connection lasts, and may fail unheard."""
-        call = Unary(request, response_type, lambda _: None, math.inf)
-        self.start(call)
-        return call.future
+        connection = self._shared.connection
+        self.start, self.cancel = connection.start, connection.cancel
+        self.call, self.stream = connection.call, connection.stream
 
     def release(self) -> None:
-        """Give up the hold."""
+        """Give up the share."""
         shared = self._shared
         with _lock:
             shared.users -= 1

@@ -5,18 +5,16 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TypeAlias
 
-from gcs_client.snapshots import Option, Placement, options_of, placement_of
-from gcs_common.errors import GroupRemoved
-from gcs_common.model.errors import GcsError
+from gcs_common.model.errors import GcsError, GroupRemoved
 from gcs_common.model.requirements import Requirements, parse_requirements
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
-Listener: TypeAlias = Callable[["GroupView"], object]
+Listener: TypeAlias = Callable[[], object]
 """Called after each change, in order, with the view locked; it must not block."""
 
 
 class GroupView:
-    """What all of a session's handles to one group share."""
+    """A group's latest record, and those who listen for the next. It is thread-safe."""
 
     def __init__(self, record: PlacementGroupTableData) -> None:
         self.id = record.placement_group_id
@@ -30,7 +28,6 @@ class GroupView:
         self.error: GcsError | None = None
         """Why there will be no further placement."""
         self.lock = threading.RLock()
-        self._placement: Placement | None = None
         self._listeners: dict[Listener, None] = {}
 
     @cached_property
@@ -38,37 +35,30 @@ class GroupView:
         """The options and policy, in exact units."""
         return parse_requirements(self.record)
 
-    @cached_property
-    def options(self) -> tuple[Option, ...]:
-        """The options, as users read them."""
-        return options_of(self.requirements)
-
-    @property
-    def active_option_index(self) -> int | None:
-        """The index of the chosen option, if there is one."""
-        record = self.record
-        return record.active_option_index if record.HasField("active_option_index") else None
-
-    @property
-    def placement(self) -> Placement | None:
-        """The placement, while it is complete and confirmed."""
-        with self.lock:
-            if self.record.state != PlacementGroupTableData.CREATED:
-                return None
-            if self._placement is None or self._placement.epoch != self.record.epoch:
-                self._placement = placement_of(self.record, self.options)
-            return self._placement
-
     def subscribe(self, listener: Listener) -> None:
-        """Call a listener with the view as it is, once that is fresh, and after each change."""
+        """Call a listener once the view is fresh, and after each change."""
         with self.lock:
             self._listeners[listener] = None
             if self.fresh:
-                listener(self)
+                listener()
 
     def unsubscribe(self, listener: Listener) -> None:
         """Stop calling a listener. It takes no lock, so a finalizer may call it."""
         self._listeners.pop(listener, None)
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        """Block until the view is fresh and a condition holds, and return False on a timeout."""
+        met = threading.Event()
+
+        def check() -> None:
+            if condition():
+                met.set()
+
+        self.subscribe(check)
+        try:
+            return met.wait(timeout)
+        finally:
+            self.unsubscribe(check)
 
     def update(self, record: PlacementGroupTableData) -> None:
         """Take a record, unless a later one has been seen."""
@@ -116,4 +106,4 @@ class GroupView:
     def _notify(self) -> None:
         if self.fresh:
             for listener in list(self._listeners):
-                listener(self)
+                listener()

@@ -66,7 +66,7 @@ class Context:
 
         Raises `BarrierTimeout` in all that wait, or `BarrierBroken` once a missing rank has ended.
         """
-        from gcs_client.work import barrier  # It needs gRPC, which most tasks do without.
+        from gcs_common.work import barrier  # It needs gRPC, which most tasks do without.
 
         roster = f"{self._files}/{self._roster}"
         barrier.enter(roster, self.rank, self._submit_time, timeout, log_interval)

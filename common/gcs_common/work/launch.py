@@ -7,13 +7,19 @@ from concurrent import futures
 from queue import SimpleQueue
 from typing import TypeAlias
 
-from gcs_client.work import endings
-from gcs_client.work.agents import Line
-from gcs_client.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS, Site, setting_of, sites_of
-from gcs_common.errors import GroupMoved, NodeLost
-from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
-from gcs_common.transport.calls import Call
+from gcs_common.model.errors import (
+    FailedPrecondition,
+    GcsError,
+    GroupMoved,
+    InvalidArgument,
+    NodeLost,
+)
+from gcs_common.transport import retries
+from gcs_common.transport.calls import ClientCall
 from gcs_common.transport.trust import Token
+from gcs_common.work import endings
+from gcs_common.work.agents import Line
+from gcs_common.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS, Site, setting_of, sites_of
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending
@@ -23,13 +29,13 @@ OnNews: TypeAlias = Callable[[str, pb.LaunchRanksResponse], object]
 """Takes a node's id and its news, on the connection's thread."""
 
 
-class Part(Call[pb.LaunchRanksResponse]):
+class Part(ClientCall[pb.LaunchRanksResponse]):
     """One node's ranks. The connection's thread writes its fields, and then wakes the reader."""
 
     request: pb.LaunchRanksRequest
 
     def __init__(self, launch: "Launch", site: Site, request: pb.LaunchRanksRequest) -> None:
-        super().__init__(request, pb.LaunchRanksResponse)
+        super().__init__(request, pb.LaunchRanksResponse, retries.always)
         self.site = site
         self.node_id = site.endpoint.node_id
         self.line: Line | None = None
@@ -53,10 +59,9 @@ class Part(Call[pb.LaunchRanksResponse]):
             self.master_port = response.master_port
             launch.wake.put(None)
 
-    def interrupted(self, error: GcsError) -> bool:
+    def interrupted(self, error: GcsError) -> None:
         self.trouble, self.troubled_since = error, min(self.troubled_since, time.monotonic())
         self._launch.wake.put(None)
-        return True
 
     def ended(self, error: GcsError | None) -> None:
         if error is not None and not isinstance(error, InvalidArgument):
@@ -185,13 +190,13 @@ class Launch:
             if rank not in self._reported and host.line is not None and not host.error:
                 self._reported.add(rank)
                 request = pb.BreakBarrierRequest(scope=self._scope, rank=rank, cause=cause)
-                host.line.tell(request, pb.BreakBarrierResponse)
+                host.line.call(request, pb.BreakBarrierResponse)
 
-    def _tell(self, request: pb.StopRanksRequest) -> list[futures.Future[None]]:
+    def _tell(self, request: pb.StopRanksRequest) -> list[futures.Future[pb.StopRanksResponse]]:
         """Returns the answers that can be expected."""
         request.run_id, request.launch = self._shared.run_id, self._shared.launch
         told = [
-            (part, part.line.tell(request, pb.StopRanksResponse))
+            (part, part.line.call(request, pb.StopRanksResponse))
             for part in self.parts
             if part.line is not None
         ]

@@ -3,20 +3,18 @@
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import TypeAlias
 
-from gcs_client.specs import text
-from gcs_client.work.sites import current_folder
+from gcs_common.model import arguments
+from gcs_common.model.arguments import text
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.requirements import Option
 from gcs_common.work import pickling, shares
+from gcs_common.work.sites import current_folder
 from gcs_protos.v1.work_pb2 import Folder, RunSpec
 
 Path: TypeAlias = str | os.PathLike[str]
 Work: TypeAlias = str | Sequence[Path] | Callable[[], object]
-
-_MOST_TRIES = 2**31 - 1
 
 
 def build_spec(
@@ -34,7 +32,7 @@ def build_spec(
         raise InvalidArgument(f"env: is {quote(env)}, must be a dict")
     spec = RunSpec(
         per_gpu=unit == "gpu",
-        max_restarts=check_count(max_restarts, "max_restarts"),
+        max_restarts=arguments.count(max_restarts, "max_restarts"),
         env={text(k, "env: a key"): text(v, f"env[{quote(k)}]") for k, v in (env or {}).items()},
         cwd=current_folder() if cwd is None else Folder(path=_path(cwd, "cwd"), required=True),
         notice_signal=_signal(notice_signal).name,
@@ -74,13 +72,6 @@ def ranks_of(spec: RunSpec, option: Option) -> dict[int, int]:
     """The number of ranks in each bundle that has any, by its index."""
     counts = (shares.ranks(bundle.resources, spec.per_gpu) for bundle in option.bundles)
     return {index: count for index, count in enumerate(counts) if count}
-
-
-def check_count(count: object, place: str) -> int:
-    """Validate a number of retries or restarts."""
-    if not isinstance(count, Integral) or int(count) < 0:
-        raise InvalidArgument(f"{place}: is {quote(count)}, must be a whole number, 0 or more")
-    return min(int(count), _MOST_TRIES)
 
 
 def _path(given: object, place: str) -> str:

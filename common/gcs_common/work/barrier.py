@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from queue import SimpleQueue
 
-from gcs_client.work.agents import Line, agent_target
-from gcs_common.errors import BarrierBroken, BarrierError, BarrierTimeout
 from gcs_common.model import limits
-from gcs_common.model.errors import FailedPrecondition, GcsError
-from gcs_common.transport.calls import Call
+from gcs_common.model.errors import (
+    BarrierBroken,
+    BarrierError,
+    BarrierTimeout,
+    FailedPrecondition,
+    GcsError,
+)
 from gcs_common.transport.trust import Token
+from gcs_common.work.agents import Line, agent_target
 from gcs_protos.v1.task_service_pb2 import EnterBarrierRequest, EnterBarrierResponse
 from gcs_protos.v1.work_pb2 import Roster
 
@@ -26,46 +29,31 @@ def enter(
     roster = Roster.FromString(Path(roster_path).read_bytes())
     if not roster.address:
         raise BarrierBroken("the barrier is broken: the bundle of rank 0 is lost")
-    entry = _Entry(
-        EnterBarrierRequest(
-            scope=roster.scope,
-            rank=rank,
-            size=len(roster.node_ids),
-            submit_time=submit_time,
-            timeout=None if timeout is None else limits.check_seconds(timeout, "timeout"),
-            report_interval=limits.check_seconds(log_interval, "log_interval"),
-        )
+    request = EnterBarrierRequest(
+        scope=roster.scope,
+        rank=rank,
+        size=len(roster.node_ids),
+        submit_time=submit_time,
+        timeout=None if timeout is None else limits.check_seconds(timeout, "timeout"),
+        report_interval=limits.check_seconds(log_interval, "log_interval"),
     )
     line = Line(agent_target(Token.parse(roster.token), roster.agent_id, roster.address))
-    call_id = line.start(entry)
+    statuses, cause = line.stream(request, EnterBarrierResponse), None
     try:
-        while isinstance(news := entry.news.get(), EnterBarrierResponse):
-            if news.state == news.PASSED:
+        for status in statuses:
+            if status.state == status.PASSED:
                 return
-            if news.state != news.WAITING:
-                raise _failure(news, roster)
-            log.warning("rank %d is waiting at the barrier; %s", rank, _facts(news, roster))
+            if status.state != status.WAITING:
+                raise _failure(status, roster)
+            log.warning("rank %d is waiting at the barrier; %s", rank, _facts(status, roster))
+    except (BarrierError, FailedPrecondition):
+        raise
+    except GcsError as error:
+        cause = error
     finally:
-        line.cancel(call_id)
+        statuses.close()
         line.release()
-    if isinstance(news, FailedPrecondition):
-        raise news
-    raise BarrierBroken(f"the barrier is broken: lost rank 0's node {roster.node_ids[0]} ({news})")
-
-
-class _Entry(Call[EnterBarrierResponse]):
-    def __init__(self, request: EnterBarrierRequest) -> None:
-        super().__init__(request, EnterBarrierResponse)
-        self.news: SimpleQueue[EnterBarrierResponse | GcsError | None] = SimpleQueue()
-
-    def received(self, response: EnterBarrierResponse) -> None:
-        self.news.put(response)
-
-    def interrupted(self, error: GcsError) -> bool:
-        return False
-
-    def ended(self, error: GcsError | None) -> None:
-        self.news.put(error)
+    raise BarrierBroken(f"the barrier is broken: lost rank 0's node {roster.node_ids[0]} ({cause})")
 
 
 def _failure(status: EnterBarrierResponse, roster: Roster) -> BarrierError:

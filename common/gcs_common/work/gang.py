@@ -12,15 +12,21 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gcs_client.view import GroupView
-from gcs_client.work import endings
-from gcs_client.work.launch import Launch, Wake, succeeded
-from gcs_client.work.runs import check_fits, ranks_of
-from gcs_client.work.sites import ANSWER_SECONDS
-from gcs_common.errors import ClientClosed, InfeasibleOnActiveOption, RankFailed
-from gcs_common.model.errors import GcsError, InvalidArgument, Unauthenticated
+from gcs_common.model.errors import (
+    ClientClosed,
+    GcsError,
+    InfeasibleOnActiveOption,
+    InvalidArgument,
+    RankFailed,
+    Unauthenticated,
+)
+from gcs_common.transport.retries import Reminder
 from gcs_common.transport.trust import Token
-from gcs_common.work import pickling
+from gcs_common.work import endings, pickling
+from gcs_common.work.launch import Launch, Wake, succeeded
+from gcs_common.work.runs import check_fits, ranks_of
+from gcs_common.work.sites import ANSWER_SECONDS
+from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending, RunProgress, RunSpec
@@ -29,8 +35,6 @@ log = logging.getLogger("gcs_client")
 
 _POLL_SECONDS = 0.5
 _CLEANUP_SECONDS = 7.0
-_FIRST_REPORT = 5.0
-_LONGEST_SILENCE = 120.0
 
 
 class Observer:
@@ -179,7 +183,7 @@ class Gang:
         return launch
 
     def _follow(self, launch: Launch) -> None:
-        reminder = _Reminder()
+        reminder = Reminder()
         while not launch.step(self._view.record):
             # A restore voids every token, and must not cost the work that is under way.
             with suppress(Unauthenticated):
@@ -188,8 +192,8 @@ class Gang:
             stuck = (p for p in launch.parts if p.line and not p.over)
             part = next((p for p in stuck if p.trouble or not p.master_port), None)
             if part is None:
-                reminder = _Reminder()
-            elif reminder.is_due():
+                reminder.reset()
+            elif reminder.take():
                 cause = part.trouble or "other work is using its bundles"
                 self._observer.say(logging.WARNING, f"waiting for node {part.node_id}: {cause}")
 
@@ -206,16 +210,16 @@ class Gang:
         return [0 if is_command else pickling.load_result(ending.payload) for ending in by_rank]
 
     def _await_placement(self) -> PlacementGroupTableData:
-        reminder, began = _Reminder(), time.monotonic()
+        reminder = Reminder()
         while True:
             record = self._view.record
             # A record from a pickle may be old, so give the daemon time to say so.
-            trusted = self._view.fresh or time.monotonic() - began > ANSWER_SECONDS
+            trusted = self._view.fresh or time.monotonic() - reminder.began > ANSWER_SECONDS
             if trusted and record.state == record.CREATED and not record.HasField("notice"):
                 self._check()
                 return record
             self._pause()
-            if reminder.is_due():
+            if reminder.take():
                 self._observer.waiting()
 
     def _await_change(self, epoch: int) -> None:
@@ -253,23 +257,8 @@ class Gang:
         if self._view.error is not None:
             raise self._view.error
 
-    def _on_change(self, _: object) -> None:
+    def _on_change(self) -> None:
         self._wake.put(None)
-
-
-class _Reminder:
-    """Falls due ever less often."""
-
-    def __init__(self) -> None:
-        self._span = _FIRST_REPORT
-        self._due = time.monotonic() + self._span
-
-    def is_due(self) -> bool:
-        if time.monotonic() < self._due:
-            return False
-        self._span = min(self._span * 3, _LONGEST_SILENCE)
-        self._due = time.monotonic() + self._span
-        return True
 
 
 def exit_code_of(error: Exception | None) -> int:

@@ -3,16 +3,27 @@
 import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, TypeAlias, TypedDict
 
 from gcs_common.model import labels, limits
+from gcs_common.model.arguments import (
+    amounts,
+    flag,
+    mapping,
+    number,
+    sequence,
+    strings,
+    text,
+    wrong_type,
+)
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.requirements import STRATEGIES, Strategy, parse_requirements
 from gcs_protos.v1.node_pb2 import NodeSpec
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec, Policy, SchedulingOption
 
-Amounts: TypeAlias = Mapping[str, float]
+Spec: TypeAlias = Mapping[str, Any] | PlacementGroupSpec
+"""The arguments of `placement_group`, or the message that they make."""
 Selectors: TypeAlias = Mapping[str, str] | Sequence[Mapping[str, str]]
 
 
@@ -54,7 +65,7 @@ def build_spec(arguments: Mapping[str, Any], prefix: str = "") -> PlacementGroup
         return f"{prefix}fallback_options[{index - 1}]." if index else prefix
 
     where = f"{prefix}fallback_options"
-    fallbacks = _list(_given(arguments, "fallback_options", ()), where)
+    fallbacks = sequence(_given(arguments, "fallback_options", ()), where)
     limits.check_count(len(fallbacks) + 1, limits.OPTIONS_PER_GROUP, "options in all", where)
     primary = spec.scheduling_strategy.add()
     bundles = arguments.get("bundles")
@@ -72,63 +83,30 @@ def build_spec(arguments: Mapping[str, Any], prefix: str = "") -> PlacementGroup
     return spec
 
 
-def build_specs(specs: Sequence[Mapping[str, Any]]) -> list[PlacementGroupSpec]:
+def build_specs(specs: Sequence[Spec]) -> list[PlacementGroupSpec]:
     """Convert and validate a batch."""
-    return [build_spec(spec, f"specs[{i}].") for i, spec in enumerate(_list(specs, "specs"))]
+    return [
+        spec if isinstance(spec, PlacementGroupSpec) else build_spec(spec, f"specs[{i}].")
+        for i, spec in enumerate(sequence(specs, "specs"))
+    ]
 
 
 def build_nodes(nodes: object, place: str) -> list[NodeSpec]:
     """Convert a list of dicts, each with a node's `resources` and `labels`."""
     specs = []
-    for index, node in enumerate(_list(nodes, place)):
+    for index, node in enumerate(sequence(nodes, place)):
         prefix = f"{place}[{index}]."
         _check_keys(node, ("resources", "labels"), prefix)
-        resources = to_amounts(node.get("resources"), f"{prefix}resources")
-        labels = _strings(_given(node, "labels", {}), f"{prefix}labels")
+        resources = amounts(node.get("resources"), f"{prefix}resources")
+        labels = strings(_given(node, "labels", {}), f"{prefix}labels")
         specs.append(NodeSpec(resources=resources, labels=labels))
     return specs
-
-
-def to_amounts(given: object, place: str) -> dict[str, float]:
-    """Check that something maps resource names to numbers."""
-    return {
-        text(name, f"{place}: a resource name"): number(amount, f"{place}: {name[:80]}")
-        for name, amount in _dict(given, place).items()
-    }
-
-
-def text(given: object, place: str) -> str:
-    """Check that something is a string that can be sent."""
-    if not isinstance(given, str):
-        raise _wrong_type(given, "a string", place)
-    try:
-        given.encode()
-    except UnicodeEncodeError:
-        raise InvalidArgument(f"{place}: {quote(given)} is not valid Unicode") from None
-    return given
-
-
-def number(given: object, place: str) -> float:
-    """Check that something is a number."""
-    if not isinstance(given, (int, float, Real)):
-        raise _wrong_type(given, "a number", place)
-    try:
-        return float(given)
-    except OverflowError:
-        raise InvalidArgument(f"{place}: is too large") from None
-
-
-def flag(given: object, place: str) -> bool:
-    """Check that something is True or False."""
-    if not isinstance(given, bool):
-        raise _wrong_type(given, "True or False", place)
-    return given
 
 
 def _fill_option(
     option: SchedulingOption, given: Mapping[str, Any], bundles: object, place: str, stem: str = ""
 ) -> None:
-    bundles = _list(bundles, f"{place}bundles")
+    bundles = sequence(bundles, f"{place}bundles")
     if not bundles:
         raise InvalidArgument(f"{place}bundles: needs at least one bundle")
     limits.check_count(len(bundles), limits.BUNDLES_PER_OPTION, "bundles", f"{place}bundles")
@@ -137,19 +115,19 @@ def _fill_option(
         if index and bundle is bundles[index - 1] and selector is selectors[index - 1]:
             option.bundles.append(option.bundles[-1])
         else:
-            amounts = to_amounts(bundle, f"{place}bundles[{index}]")
-            option.bundles.add(resources=amounts, label_selector=selector)
+            resources = amounts(bundle, f"{place}bundles[{index}]")
+            option.bundles.add(resources=resources, label_selector=selector)
     if (strategy := given.get("strategy")) is not None:
         option.strategy = _strategy(strategy, f"{place}strategy")
     if (topology := given.get("topology_strategy")) is not None:
         _fill_topology(option, topology, f"{place}topology_strategy")
     option.name = _name(given, f"{stem}name", place)
     if (metadata := given.get(f"{stem}metadata")) is not None:
-        option.metadata.update(_strings(metadata, f"{place}{stem}metadata"))
+        option.metadata.update(strings(metadata, f"{place}{stem}metadata"))
 
 
 def _fill_topology(option: SchedulingOption, given: object, place: str) -> None:
-    for label, name in _strings(given, place).items():
+    for label, name in strings(given, place).items():
         strategy = _strategy(name, f"{place}[{labels.check_key(label, place)!r}]")
         if label != labels.NODE_ID:
             option.topology.add(label=label, strategy=strategy)
@@ -162,7 +140,7 @@ def _fill_topology(option: SchedulingOption, given: object, place: str) -> None:
 def _fill_policy(policy: Policy, given: Mapping[str, Any], prefix: str) -> None:
     if (priority := given.get("priority")) is not None:
         if not isinstance(priority, Integral) or not -(2**31) <= int(priority) < 2**31:
-            raise _wrong_type(priority, "a 32-bit integer", f"{prefix}priority")
+            raise wrong_type(priority, "a 32-bit integer", f"{prefix}priority")
         policy.priority = int(priority)
     for key in ("preemptible", "upgrade"):
         if (value := given.get(key)) is not None:
@@ -176,7 +154,7 @@ def _fill_policy(policy: Policy, given: Mapping[str, Any], prefix: str) -> None:
 
 def _selectors(given: object, count: int, prefix: str) -> Sequence[Mapping[str, str] | None]:
     def check(selector: object, place: str) -> Mapping[str, str]:
-        checked = _strings(selector, place)
+        checked = strings(selector, place)
         labels.parse_selector(checked, place)
         return checked
 
@@ -185,7 +163,7 @@ def _selectors(given: object, count: int, prefix: str) -> Sequence[Mapping[str, 
     place = f"{prefix}bundle_label_selector"
     if isinstance(given, Mapping):
         return [check(given, place)] * count
-    listed = _list(given, place)
+    listed = sequence(given, place)
     if len(listed) != count:
         raise InvalidArgument(f"{place}: has {len(listed)} entries for {count} bundles")
     return [check(selector, f"{place}[{index}]") for index, selector in enumerate(listed)]
@@ -193,12 +171,12 @@ def _selectors(given: object, count: int, prefix: str) -> Sequence[Mapping[str, 
 
 def _strategy(given: object, place: str) -> Strategy:
     if (name := text(given, place).upper()) not in STRATEGIES:
-        raise _wrong_type(given, f"one of {', '.join(STRATEGIES)}", place)
+        raise wrong_type(given, f"one of {', '.join(STRATEGIES)}", place)
     return STRATEGIES[name]
 
 
 def _check_keys(given: object, known: Collection[str], prefix: str) -> None:
-    for key in _dict(given, prefix.rstrip(".")):
+    for key in mapping(given, prefix.rstrip(".")):
         if key not in known:
             close = difflib.get_close_matches(_RAYS_WORDS.get(key, str(key)), known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(sorted(known))}"
@@ -212,26 +190,3 @@ def _given(arguments: Mapping[str, Any], key: str, default: object) -> object:
 
 def _name(arguments: Mapping[str, Any], key: str, prefix: str) -> str:
     return text(_given(arguments, key, ""), prefix + key)
-
-
-def _strings(given: object, place: str) -> dict[str, str]:
-    return {
-        text(key, f"{place}: a key"): text(value, f"{place}[{quote(key)}]")
-        for key, value in _dict(given, place).items()
-    }
-
-
-def _dict(given: object, place: str) -> Mapping[Any, Any]:
-    if not isinstance(given, (dict, Mapping)):
-        raise _wrong_type(given, "a dict", place)
-    return given
-
-
-def _list(given: object, place: str) -> Sequence[Any]:
-    if not isinstance(given, (list, tuple)):
-        raise _wrong_type(given, "a list", place)
-    return given
-
-
-def _wrong_type(given: object, expected: str, place: str) -> InvalidArgument:
-    return InvalidArgument(f"{place}: is {quote(given)}, must be {expected}")

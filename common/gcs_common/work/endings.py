@@ -4,8 +4,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from gcs_common.errors import GroupMoved, OutOfMemory, WorkerCrashed
-from gcs_common.model.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition, GroupMoved, OutOfMemory, WorkerCrashed
 from gcs_common.work import pickling
 from gcs_protos.v1.work_pb2 import Ending, Output
 

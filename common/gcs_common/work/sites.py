@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from gcs_client.work.agents import Line, agent_target
 from gcs_common.transport.trust import Token
+from gcs_common.work.agents import Line, agent_target
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import BundleClaim, Folder, Roster, Setting
 

@@ -1,0 +1,345 @@
+"""Every operation of the daemon, as a future of the schema's own messages."""
+
+import itertools
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from typing import NoReturn, TypeVar
+
+from google.protobuf.message import Message
+
+from gcs_client import closing
+from gcs_client.explanations import Explanation
+from gcs_client.pages import collect
+from gcs_common.model import limits
+from gcs_common.model.arguments import flag, number, text
+from gcs_common.model.errors import (
+    GcsError,
+    InvalidArgument,
+    SerializationError,
+    Unavailable,
+    quote,
+)
+from gcs_common.model.requirements import DEFAULT_NAMESPACE, parse_namespace
+from gcs_common.model.specs import build_nodes
+from gcs_common.transport import retries
+from gcs_common.transport.calls import Download, Unary, same
+from gcs_common.transport.connection import RECONNECT_BACKOFF, Connection
+from gcs_common.transport.feed import Feed
+from gcs_common.transport.target import Target
+from gcs_protos.v1 import autoscaler_service_pb2 as autoscaler_pb
+from gcs_protos.v1 import backup_service_pb2 as backup_pb
+from gcs_protos.v1 import group_service_pb2 as pb
+from gcs_protos.v1 import node_service_pb2 as node_pb
+from gcs_protos.v1 import run_service_pb2 as run_pb
+from gcs_protos.v1 import token_service_pb2 as token_pb
+from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus
+from gcs_protos.v1.demand_pb2 import GangResourceRequest
+from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
+from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
+from gcs_protos.v1.token_service_pb2 import TokenInfo
+from gcs_protos.v1.work_pb2 import RunSpec
+
+R = TypeVar("R", bound=Message)
+T = TypeVar("T")
+
+ROLES = {name.lower().replace("_", "-"): role for name, role in TokenInfo.Role.items() if role}
+"""The roles of tokens, by the names that users write."""
+
+_CONNECT_SECONDS = 10.0
+_POLL_SECONDS = 0.25
+
+
+class Api:
+    """For tools, which read records and make many calls at once. It connects on first use.
+
+    A future's callbacks run on the connection's thread, and must not block.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        namespace: str = DEFAULT_NAMESPACE,
+        timeout: float = limits.RETRY_SECONDS,
+    ) -> None:
+        if not isinstance(timeout, int | float) or not 0 < timeout <= limits.RETRY_SECONDS:
+            raise InvalidArgument(
+                f"timeout: is {quote(timeout)}, must be above 0 and at most {limits.RETRY_SECONDS}"
+            )
+        self.target = target
+        self.namespace = parse_namespace(text(namespace, "namespace"))
+        self._timeout = timeout
+        self._lock = threading.RLock()
+        self._connected: Connection | None = None
+        self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
+
+    def open(
+        self, patience: float = _CONNECT_SECONDS, waiting: Callable[[], object] = lambda: None
+    ) -> None:
+        """Wait until the daemon has proved itself and accepted the token.
+
+        Failed attempts are repeated for `patience` seconds. One that has not failed has reached a
+        daemon that is busy, and gets as long as any call. `waiting` is called now and then.
+        """
+        connection, began, outdated = self._connection, time.monotonic(), None
+        try:
+            while not wait([connection.opened], min(_POLL_SECONDS, self._timeout)).done:
+                connection.check_usable()
+                waited, failure = time.monotonic() - began, connection.last_error
+                if waited < patience - RECONNECT_BACKOFF.longest - _POLL_SECONDS:
+                    outdated = failure
+                if waited >= self._timeout or (waited >= patience and failure is not outdated):
+                    cause = failure or f"{self.target.addresses[0]} does not answer"
+                    raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
+                waiting()
+            connection.opened.result()
+        except BaseException:
+            connection.close()
+            raise
+        closing.pending[self.close] = None
+
+    def close(self) -> None:
+        """Disconnect. Open calls, and later ones, fail with `ClientClosed`."""
+        closing.pending.pop(self.close, None)
+        if self._connected is not None:
+            self._connected.close()
+
+    @property
+    def outage(self) -> GcsError | None:
+        """Why the daemon cannot be reached, while it cannot."""
+        return self._connection.last_error
+
+    def call(self, request: Message, response_type: type[R]) -> Future[R]:
+        """Make any unary call that is safe to repeat."""
+        return self._convert(request, response_type, same)
+
+    def create_groups(self, specs: Sequence[PlacementGroupSpec]) -> Future[list[Record]]:
+        """Create groups, all or none, which stay until they are removed."""
+        request = pb.CreatePlacementGroupsRequest(
+            request_id=self._request_id(), namespace=self.namespace, groups=specs
+        )
+        return self._convert(request, pb.CreatePlacementGroupsResponse, lambda r: list(r.groups))
+
+    def get_group(self, name_or_id: str, *, abbreviated: bool = False) -> Future[Record]:
+        """Fetch a group's record. If `abbreviated`, the start of an id will do."""
+        request = pb.GetPlacementGroupRequest(
+            name_or_id=text(name_or_id, "group"), namespace=self.namespace, abbreviated=abbreviated
+        )
+        return self._convert(request, pb.GetPlacementGroupResponse, lambda r: r.group)
+
+    def list_groups(self, *, all_namespaces: bool = False) -> Future[list[Record]]:
+        """Fetch the records of live groups, oldest first."""
+        request = pb.ListPlacementGroupsRequest(
+            namespace=self.namespace, all_namespaces=all_namespaces
+        )
+        return collect(self.call, request, pb.ListPlacementGroupsResponse, lambda r: r.groups)
+
+    def watch_groups(
+        self,
+        group_id: str = "",
+        *,
+        all_namespaces: bool = False,
+        after_revision: int = 0,
+        reopen: bool = False,
+    ) -> Feed[pb.WatchPlacementGroupsResponse]:
+        """Follow one group, or all. A break in the connection is raised, unless `reopen` is set."""
+        request = pb.WatchPlacementGroupsRequest(
+            placement_group_id=group_id,
+            namespace=self.namespace,
+            all_namespaces=all_namespaces,
+            after_revision=after_revision,
+        )
+        retry = retries.while_token_is_good if reopen else retries.never
+        return self._connection.stream(request, pb.WatchPlacementGroupsResponse, retry)
+
+    def remove_groups(self, ids: Iterable[str]) -> Future[pb.RemovePlacementGroupsResponse]:
+        """Remove groups in one commit."""
+        request = pb.RemovePlacementGroupsRequest(
+            request_id=self._request_id(), placement_group_ids=ids
+        )
+        return self.call(request, pb.RemovePlacementGroupsResponse)
+
+    def pause_group(self, group_id: str) -> Future[Record]:
+        """Have a group give its resources back, and keep its request."""
+        request = pb.PausePlacementGroupRequest(
+            request_id=self._request_id(), placement_group_id=group_id
+        )
+        return self._convert(request, pb.PausePlacementGroupResponse, lambda r: r.group)
+
+    def resume_group(self, group_id: str) -> Future[Record]:
+        """Let a paused group ask for resources again."""
+        request = pb.ResumePlacementGroupRequest(
+            request_id=self._request_id(), placement_group_id=group_id
+        )
+        return self._convert(request, pb.ResumePlacementGroupResponse, lambda r: r.group)
+
+    def explain_group(self, group_id: str) -> Future[Explanation]:
+        """Ask why a group has the option it has, or none."""
+        request = pb.ExplainPlacementGroupRequest(name_or_id=group_id)
+        return self._convert(request, pb.ExplainPlacementGroupResponse, _explanation)
+
+    def plan(
+        self, spec: PlacementGroupSpec, hypothetical_nodes: object = ()
+    ) -> Future[Explanation]:
+        """Ask what a group would get, and change nothing."""
+        nodes = build_nodes(hypothetical_nodes, "hypothetical_nodes")
+        request = pb.PlanRequest(group=spec, namespace=self.namespace, hypothetical_nodes=nodes)
+        return self._convert(request, pb.PlanResponse, _explanation)
+
+    def start_run(
+        self, group_id: str, spec: RunSpec, *, remove_group: bool = False
+    ) -> Future[run_pb.StartRunResponse]:
+        """Have the daemon supervise a command, and perhaps remove the group afterwards."""
+        request = run_pb.StartRunRequest(
+            request_id=self._request_id(),
+            placement_group_id=group_id,
+            spec=spec,
+            remove_group=remove_group,
+        )
+        return self.call(request, run_pb.StartRunResponse)
+
+    def read_run_log(
+        self, name_or_id: str, *, follow: bool = False
+    ) -> Feed[run_pb.ReadRunLogResponse]:
+        """The output of a group's latest detached run. It rides out a restart of the daemon."""
+        request = run_pb.ReadRunLogRequest(
+            name_or_id=text(name_or_id, "name_or_id"), namespace=self.namespace, follow=follow
+        )
+        return self._connection.stream(
+            request,
+            run_pb.ReadRunLogResponse,
+            retries.if_transient,
+            math.inf if follow else self._timeout,
+            advance=lambda page: setattr(request, "position", page.position),
+        )
+
+    def list_nodes(self) -> Future[list[Node]]:
+        """Fetch the live nodes, and those that died lately."""
+        request = node_pb.ListNodesRequest()
+        return collect(self.call, request, node_pb.ListNodesResponse, lambda r: r.nodes)
+
+    def drain_node(
+        self, node_id: str, deadline_seconds: float | None = None, *, only_if_idle: bool = False
+    ) -> Future[Node]:
+        """Stop new placements on a node, and move its groups away by a deadline."""
+        request = node_pb.DrainNodeRequest(
+            request_id=self._request_id(), node_id=text(node_id, "node_id")
+        )
+        if deadline_seconds is not None:
+            request.deadline_seconds = number(deadline_seconds, "deadline_seconds")
+        request.only_if_idle = flag(only_if_idle, "only_if_idle")
+        return self._convert(request, node_pb.DrainNodeResponse, lambda r: r.node)
+
+    def undrain_node(self, node_id: str) -> Future[Node]:
+        """Take a drained node back into use."""
+        request = node_pb.UndrainNodeRequest(
+            request_id=self._request_id(), node_id=text(node_id, "node_id")
+        )
+        return self._convert(request, node_pb.UndrainNodeResponse, lambda r: r.node)
+
+    def list_demand(self) -> Future[list[GangResourceRequest]]:
+        """Fetch every waiting group, in queue order."""
+        request = autoscaler_pb.GetPendingGangResourceRequestsRequest()
+        response_type = autoscaler_pb.GetPendingGangResourceRequestsResponse
+        return collect(self.call, request, response_type, lambda r: r.requests)
+
+    def poll_cluster(
+        self, known_version: int = 0, wait_seconds: float = 0
+    ) -> Future[autoscaler_pb.PollClusterResponse]:
+        """Fetch one view of demand and nodes. One with `known_version` is unchanged, and empty."""
+        request = autoscaler_pb.PollClusterRequest(
+            known_version=known_version, wait_seconds=wait_seconds
+        )
+        return self._download(request, autoscaler_pb.PollClusterResponse, wait_seconds)
+
+    def report_autoscaler(
+        self, report: AutoscalerReport, ttl_seconds: float | None = None
+    ) -> Future[autoscaler_pb.ReportAutoscalerResponse]:
+        """Replace an autoscaler's report."""
+        request = autoscaler_pb.ReportAutoscalerRequest(report=report, ttl_seconds=ttl_seconds)
+        return self.call(request, autoscaler_pb.ReportAutoscalerResponse)
+
+    def list_autoscalers(self) -> Future[list[AutoscalerStatus]]:
+        """Fetch the reports that have not expired."""
+        request = autoscaler_pb.ListAutoscalersRequest()
+        return collect(
+            self.call, request, autoscaler_pb.ListAutoscalersResponse, lambda r: r.autoscalers
+        )
+
+    def create_token(self, name: str, role: str, *, namespace: str | None = None) -> Future[str]:
+        """Make a token with one of the `ROLES`."""
+        if (known := ROLES.get(text(role, "role").lower().replace("_", "-"))) is None:
+            raise InvalidArgument(f"role: is {quote(role)}, must be one of {', '.join(ROLES)}")
+        if namespace is None:
+            namespace = self.namespace if known == TokenInfo.USER else ""
+        request = token_pb.CreateTokenRequest(
+            request_id=self._request_id(),
+            name=text(name, "name"),
+            role=known,
+            namespace=text(namespace, "namespace"),
+        )
+        return self._convert(request, token_pb.CreateTokenResponse, lambda r: r.token)
+
+    def list_tokens(self) -> Future[list[TokenInfo]]:
+        """Fetch the tokens that are good, without their secrets."""
+        request = token_pb.ListTokensRequest()
+        return collect(self.call, request, token_pb.ListTokensResponse, lambda r: r.tokens)
+
+    def revoke_token(self, name: str) -> Future[token_pb.RevokeTokenResponse]:
+        """Void a token."""
+        request = token_pb.RevokeTokenRequest(
+            request_id=self._request_id(), name=text(name, "name")
+        )
+        return self.call(request, token_pb.RevokeTokenResponse)
+
+    def take_backup(self) -> Future[backup_pb.TakeBackupResponse]:
+        """Fetch the cluster's whole state, with its keys."""
+        return self._download(backup_pb.TakeBackupRequest(), backup_pb.TakeBackupResponse)
+
+    def list_quarantined_nodes(self) -> Future[list[backup_pb.QuarantinedNode]]:
+        """Fetch the nodes that a restore put in quarantine."""
+        request = backup_pb.ListQuarantinedNodesRequest()
+        return collect(
+            self.call, request, backup_pb.ListQuarantinedNodesResponse, lambda r: r.nodes
+        )
+
+    def release_nodes(self, node_ids: Iterable[str]) -> Future[backup_pb.ReleaseNodesResponse]:
+        """Take nodes out of quarantine."""
+        request = backup_pb.ReleaseNodesRequest(request_id=self._request_id(), node_ids=node_ids)
+        return self.call(request, backup_pb.ReleaseNodesResponse)
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a client cannot be pickled, since it holds a token and a lease. "
+            "Pass a group's handle, or call connect() in the other process"
+        )
+
+    @property
+    def _connection(self) -> Connection:
+        if (connection := self._connected) is None:
+            with self._lock:
+                connection = self._connected = self._connected or Connection(self.target)
+        return connection
+
+    def _request_id(self) -> str:
+        """A new id, under which a write takes effect once however often it is sent."""
+        return next(self._request_ids)
+
+    def _convert(self, request: Message, response_type: type[R], fn: Callable[[R], T]) -> Future[T]:
+        """As `call`, and apply `fn` to the response before any later message is handled."""
+        return self._start(Unary(request, response_type, fn, self._timeout))
+
+    def _download(self, request: Message, response_type: type[R], wait: float = 0) -> Future[R]:
+        return self._start(Download(request, response_type, wait + self._timeout))
+
+    def _start(self, call: Unary[R, T]) -> Future[T]:
+        self._connection.start(call)
+        return call.future
+
+
+def _explanation(response: pb.ExplainPlacementGroupResponse | pb.PlanResponse) -> Explanation:
+    return Explanation.from_proto(response.explanation)

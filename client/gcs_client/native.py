@@ -1,0 +1,42 @@
+"""Finds the Ray placement group that holds a placement."""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from gcs_common.model.errors import FailedPrecondition, GroupMoved
+from gcs_common.model.labels import POOL
+from gcs_common.model.ray_names import BRIDGE_PREFIX, native_name
+
+if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup as NativeGroup
+
+
+def native_group(group_id: str, epoch: int, agent_id: str) -> "NativeGroup":
+    """The one that this agent made for an epoch of a group. Only the first call for it asks Ray."""
+    if not agent_id.startswith(BRIDGE_PREFIX):
+        raise FailedPrecondition(
+            f"the group {group_id} is not on Ray's nodes. To keep it there, "
+            f"give each option the selector {{{POOL!r}: 'ray'}}, with the name of the bridge's pool"
+        )
+    import ray
+
+    if not ray.is_initialized():
+        raise FailedPrecondition("call ray.init() first, with the cluster that the bridge has")
+    return _find(native_name(group_id, epoch), agent_id)
+
+
+@lru_cache(maxsize=1024)
+def _find(name: str, namespace: str) -> "NativeGroup":
+    from ray import PlacementGroupID
+    from ray._private.state import state
+    from ray.util.placement_group import PlacementGroup as NativeGroup
+
+    # The public lookup is confined to the caller's own namespace.
+    record = state.get_placement_group_by_name(name, namespace)
+    if record is None:
+        raise GroupMoved(
+            f"Ray has no group {name}: the placement is over, or this process has joined another "
+            "Ray cluster than the bridge"
+        )
+    bundles = [record["bundles"][index] for index in range(len(record["bundles"]))]
+    return NativeGroup(PlacementGroupID.from_hex(record["placement_group_id"]), bundles)

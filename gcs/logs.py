@@ -1,11 +1,10 @@
 """Sets up the log of a long-running process."""
 
-import functools
 import json
 import sys
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from enum import StrEnum
 
 
@@ -35,8 +34,7 @@ def info_lines(event: str, lines: Iterable[Mapping[str, str]]) -> None:
     """
     if _info_format is None:
         return
-    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
-    stamp = f"{_second(seconds)}.{microseconds:06}Z"
+    stamp = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
     if _info_format is LogFormat.JSON:
         common = {"event": event, "level": "info", "timestamp": stamp}
         texts = [json.dumps({**facts, **common}) for facts in lines]
@@ -55,11 +53,6 @@ class _Writer:
             sys.stderr.write(f"{text}\n")
 
     debug = warning = error = exception = critical = info
-
-
-@functools.lru_cache(maxsize=1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def configure(log_format: LogFormat, level: LogLevel) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gcs.core.placement.arrays import Ints, Mask, remember
 from gcs.core.placement.node import NodeCapacity
-from gcs_common.model.labels import Term
+from gcs_common.model.labels import POOL, Term
 
 _CACHED_LABELS = 64
 _CACHED_TERMS = 512
@@ -101,6 +101,24 @@ class Catalog:
         wanted = np.zeros(len(codes.of_value) + 1, np.bool_)
         wanted[[codes.of_value[value] for value in term.values if value in codes.of_value]] = True
         return remember(self._masks, term, wanted[codes.of_row] != term.negated, _CACHED_TERMS)
+
+    def pools(self, kept: Iterable[str]) -> list[str | None]:
+        """The pools to try, in order, for a placement that keeps these nodes. It lies within one.
+
+        None stands for the nodes without a pool, and goes first.
+        """
+        pooled = self.labels.get(POOL, {})
+        for node_id in kept:
+            if node_id in self.rows:
+                return [pooled.get(self.rows[node_id])]
+        names: list[str | None] = [None] if len(pooled) < len(self.rows) else []
+        return [*names, *sorted(set(pooled.values()))]
+
+    def in_pool(self, pool: str | None) -> Mask:
+        """The rows of a pool's nodes."""
+        if pool is None:
+            return ~self.labelled(POOL)
+        return self.matching(Term(POOL, frozenset([pool])))
 
     def domains(self, path: tuple[str, ...]) -> Domains:
         """Divide the rows by the last label of a path. Rack 1 of zone a is not rack 1 of zone b."""

@@ -1,4 +1,4 @@
-"""Says why an option does not fit, from the same filters and counts that the search uses."""
+"""Says why an option does not fit, from the same arrays and counts that the search uses."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
@@ -13,7 +13,7 @@ from gcs.core.placement.node import Slot, amount, total_needs
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.placement.suggestions import suggest
 from gcs.core.slicing import run_to_end
-from gcs_common.model.labels import POOL, Term
+from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amount
 from gcs_common.model.requirements import Bundle, Option
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
@@ -84,22 +84,21 @@ class _Diagnoser:
             rejected[cause] = left & ~passed
             if not (left := left & passed).any():
                 return _counted(rejected), miss
-        candidates = left
-        for (name, units), (_, passed) in zip(
-            bundle.resources, self._table.filters(Bundle(bundle.resources)), strict=True
-        ):
+        suitable = left
+        for name, units in bundle.resources:
+            passed = self._table.room(name) >= units
             small = self._cluster.blank.free(name) < units
             rejected[f"too little {name}"] = left & small
             rejected[f"{name} in use"] = left & ~small & ~passed
             left = left & passed
-        return _counted(rejected), "" if left.any() else self._nearest(bundle, candidates)
+        return _counted(rejected), "" if left.any() else self._nearest(bundle, suitable)
 
     def _conditions(self, bundle: Bundle) -> Iterator[tuple[str, Mask, str]]:
         """What a node must meet besides having room: a cause, who passes, and a sentence."""
         problem = self._problem
         also = ""
-        for term, passed in self._table.filters(Bundle((), bundle.selector)):
-            assert isinstance(term, Term)
+        for term in bundle.selector:
+            passed = self._cluster.catalog.matching(term)
             shown = f"{term.key}={_shortened(term.expression)}"
             yield f"does not match {shown}", passed, f"no node{also} matches {shown}"
             also = " that meets the other terms"
@@ -116,8 +115,8 @@ class _Diagnoser:
         ruled_out = "ruled out by the surviving bundles"
         yield ruled_out, problem.compatible(problem.allowed), f"every suitable node is {ruled_out}"
 
-    def _nearest(self, bundle: Bundle, candidates: Mask) -> str:
-        rows = candidates.nonzero()[0]
+    def _nearest(self, bundle: Bundle, suitable: Mask) -> str:
+        rows = suitable.nonzero()[0]
         shares = np.minimum([self._table.room(name)[rows] / n for name, n in bundle.resources], 1)
         best = rows[shares.sum(0).argmax()]
         short = [(name, n) for name, n in bundle.resources if self._table.room(name)[best] < n]

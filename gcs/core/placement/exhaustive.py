@@ -177,10 +177,10 @@ class Solver:
         loads = []
         stack = [(_Load(0, 0, 0), start, kinds)]
         while stack:
-            load, state, candidates = stack.pop()
+            load, state, open_kinds = stack.pop()
             loads.append(load)
             fitting: list[int] = []
-            for kind in candidates:
+            for kind in open_kinds:
                 stride, count = self._strides[kind], self._counts[kind]
                 if load.selection // stride % (count + 1) < count and (after := add(state, kind)):
                     fitting = [*fitting, kind]

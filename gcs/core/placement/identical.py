@@ -163,13 +163,13 @@ def _spread(count: int, room: Ints, cost: Floats, load: Ints | None) -> Shares:
     children = list(islice(ascending(cost + before * _OUTWEIGH), count))
     limits = room[children].tolist()
     shares = [0] * len(children)
-    queue = [(held, rank) for rank, held in enumerate(before[children].tolist())]
+    queue = [(held, at) for at, held in enumerate(before[children].tolist())]
     heapify(queue)
     for _ in range(count):
-        held, rank = queue[0]
-        shares[rank] += 1
-        if shares[rank] < limits[rank]:
-            heapreplace(queue, (held + 1, rank))
+        held, at = queue[0]
+        shares[at] += 1
+        if shares[at] < limits[at]:
+            heapreplace(queue, (held + 1, at))
         else:
             heappop(queue)
     return [(child, share) for child, share in zip(children, shares, strict=True) if share]

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from gcs.core.placement.arrays import Floats, Ints, Mask, ascending, fold
+from gcs.core.placement.arrays import Floats, Mask, ascending, fold
 from gcs.core.placement.draft import Draft, RowSlot
 from gcs.core.placement.exhaustive import MOST_SELECTIONS, Solver, selections
 from gcs.core.placement.matching import match
@@ -203,7 +203,7 @@ class MixedSearch:
                 if len(crowded := (np.bincount(parents) > 1).nonzero()[0]):
                     elsewhere = allowed & (parent != crowded[0])
                     siblings = children[parents == crowded[0]]
-                    return _each_of(siblings, child, allowed, elsewhere)
+                    return (elsewhere | (allowed & (child == sibling)) for sibling in siblings)
         return None
 
     def _exhaust(self, allowed: Mask) -> Sliced[None]:
@@ -257,8 +257,3 @@ class MixedSearch:
         for name, total in islice(self._totals.items(), _LOOKAHEAD_RESOURCES):
             roominess += np.minimum(self._problem.table.free(name) / total, 1)
         return roominess
-
-
-def _each_of(siblings: Ints, domain: Ints, allowed: Mask, elsewhere: Mask) -> Iterator[Mask]:
-    for sibling in siblings:
-        yield elsewhere | (allowed & (domain == sibling))

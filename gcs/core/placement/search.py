@@ -9,7 +9,6 @@ from gcs.core.placement.draft import RowSlot
 from gcs.core.placement.identical import lay_out
 from gcs.core.placement.mixed import MixedSearch
 from gcs.core.placement.node import Slot, amount
-from gcs.core.placement.pools import pools_for, rows_of
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model.labels import POOL
@@ -67,9 +66,9 @@ def search(
         return (yield from _solve(problem))
     outcome: Outcome = NoFit()
     freed = list(freed)
-    for pool in pools_for(cluster.catalog, fixed):
+    for pool in cluster.catalog.pools(slot.node_id for slot in fixed if slot):
         problem = yield from build_problem(cluster, option, fixed, freed, empty, excluded, budget)
-        problem.allowed = problem.allowed & rows_of(cluster.catalog, pool)[: len(problem.allowed)]
+        problem.allowed = problem.allowed & cluster.catalog.in_pool(pool)[: len(problem.allowed)]
         match (yield from _solve(problem)):
             case Found() as found:
                 return found

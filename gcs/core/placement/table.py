@@ -1,6 +1,6 @@
 """Free capacity in arrays, with one row for each node."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from copy import copy
 
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from gcs.core.placement.arrays import Ints, Mask, remember, widened
 from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import VACANT, NodeCapacity
-from gcs_common.model.labels import Term
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
 from gcs_common.model.requirements import Bundle
 
@@ -95,17 +94,12 @@ class CapacityTable:
         """The most of a resource that one bundle could get in each row."""
         return self.gpu_room if name == GPU else self.free(name)
 
-    def filters(self, bundle: Bundle) -> Iterator[tuple[Term | str, Mask]]:
-        """Each term and resource of a bundle, with the rows that satisfy it."""
-        for term in bundle.selector:
-            yield term, self.catalog.matching(term)[: len(self.nodes)]
-        for name, units in bundle.resources:
-            yield name, self.room(name) >= units
-
     def fitting(self, bundle: Bundle, allowed: Mask) -> Ints:
         """The allowed rows that could take the bundle."""
-        for _, passed in self.filters(bundle):
-            allowed = allowed & passed
+        for term in bundle.selector:
+            allowed = allowed & self.catalog.matching(term)[: len(self.nodes)]
+        for name, units in bundle.resources:
+            allowed = allowed & (self.room(name) >= units)
         return allowed.nonzero()[0]
 
     def copies(self, bundle: Bundle, rows: Ints, most: int) -> Ints:

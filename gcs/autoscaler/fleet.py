@@ -195,7 +195,7 @@ class InstanceFleet:
 
 
 def out_of_stock(node_type: str, detail: str) -> str:
-    """The cause of a shortage, from the provider's word on it."""
+    """The cause of a shortage, with the provider's detail."""
     return f"{node_type} is out of stock" + (f" ({detail})" if detail else "")
 
 

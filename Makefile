@@ -4,13 +4,15 @@ BIN := .venv/bin
 GENERATOR := .tools/protos/bin
 GENERATOR_PINS := grpcio-tools==1.76.0 mypy-protobuf==3.7.0 buf-bin==1.75.0
 PROTOS := $(patsubst protos/%,%,$(wildcard protos/gcs_protos/*/*.proto))
+# The schema of the last release, as a descriptor image, so that no git history is needed.
+RELEASED := protos/released.binpb
 
 generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(filter %_service.proto,$(PROTOS))
 
-.PHONY: simulate chaos demo test lint bench sweep protos check-protos
+.PHONY: simulate chaos demo test lint bench sweep protos check-protos release-protos
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -41,6 +43,7 @@ protos: $(GENERATOR)/.installed
 
 check-protos: $(GENERATOR)/.installed
 	$(GENERATOR)/buf lint protos
+	$(GENERATOR)/buf breaking protos --against $(RELEASED)
 	rm -rf .tools/fresh && mkdir .tools/fresh
 	$(call generate,../.tools/fresh)
 	@diff -r -x '*.proto' -x __init__.py -x __pycache__ \
@@ -48,6 +51,9 @@ check-protos: $(GENERATOR)/.installed
 		&& diff -r -x '*.proto' -x __init__.py -x __pycache__ \
 		.tools/fresh/gcs_protos/ray protos/gcs_protos/ray \
 		|| { echo "The generated code is stale: run 'make protos'."; exit 1; }
+
+release-protos: check-protos
+	$(GENERATOR)/buf build protos --exclude-source-info --output $(RELEASED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

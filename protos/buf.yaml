@@ -12,3 +12,6 @@ lint:
     # Ray documents the fields of its own protocol.
     COMMENT_FIELD: [gcs_protos/ray]
     COMMENT_ENUM_VALUE: [gcs_protos/ray]
+breaking:
+  use:
+    - FILE

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from google.protobuf.message import Message
 
@@ -100,11 +100,11 @@ class Api:
         except BaseException:
             connection.close()
             raise
-        closing.pending[self.close] = None
+        closing.pending.setdefault(self, self.close)
 
     def close(self) -> None:
         """Disconnect. Open calls, and later ones, fail with `ClientClosed`."""
-        closing.pending.pop(self.close, None)
+        closing.pending.pop(self, None)
         if self._connected is not None:
             self._connected.close()
 
@@ -119,10 +119,8 @@ class Api:
 
     def create_groups(self, specs: Sequence[PlacementGroupSpec]) -> Future[list[Record]]:
         """Create groups, all or none, which stay until they are removed."""
-        request = pb.CreatePlacementGroupsRequest(
-            request_id=self._request_id(), namespace=self.namespace, groups=specs
-        )
-        return self._convert(request, pb.CreatePlacementGroupsResponse, lambda r: list(r.groups))
+        request = pb.CreatePlacementGroupsRequest(namespace=self.namespace, groups=specs)
+        return self._write(request, pb.CreatePlacementGroupsResponse, lambda r: list(r.groups))
 
     def get_group(self, name_or_id: str, *, abbreviated: bool = False) -> Future[Record]:
         """Fetch a group's record. If `abbreviated`, the start of an id will do."""
@@ -158,24 +156,18 @@ class Api:
 
     def remove_groups(self, ids: Iterable[str]) -> Future[pb.RemovePlacementGroupsResponse]:
         """Remove groups in one commit."""
-        request = pb.RemovePlacementGroupsRequest(
-            request_id=self._request_id(), placement_group_ids=ids
-        )
-        return self.call(request, pb.RemovePlacementGroupsResponse)
+        request = pb.RemovePlacementGroupsRequest(placement_group_ids=ids)
+        return self._write(request, pb.RemovePlacementGroupsResponse, same)
 
     def pause_group(self, group_id: str) -> Future[Record]:
         """Have a group give its resources back, and keep its request."""
-        request = pb.PausePlacementGroupRequest(
-            request_id=self._request_id(), placement_group_id=group_id
-        )
-        return self._convert(request, pb.PausePlacementGroupResponse, lambda r: r.group)
+        request = pb.PausePlacementGroupRequest(placement_group_id=group_id)
+        return self._write(request, pb.PausePlacementGroupResponse, lambda r: r.group)
 
     def resume_group(self, group_id: str) -> Future[Record]:
         """Let a paused group ask for resources again."""
-        request = pb.ResumePlacementGroupRequest(
-            request_id=self._request_id(), placement_group_id=group_id
-        )
-        return self._convert(request, pb.ResumePlacementGroupResponse, lambda r: r.group)
+        request = pb.ResumePlacementGroupRequest(placement_group_id=group_id)
+        return self._write(request, pb.ResumePlacementGroupResponse, lambda r: r.group)
 
     def explain_group(self, group_id: str) -> Future[Explanation]:
         """Ask why a group has the option it has, or none."""
@@ -195,12 +187,11 @@ class Api:
     ) -> Future[run_pb.StartRunResponse]:
         """Have the daemon supervise a command, and perhaps remove the group afterwards."""
         request = run_pb.StartRunRequest(
-            request_id=self._request_id(),
             placement_group_id=group_id,
             spec=spec,
             remove_group=remove_group,
         )
-        return self.call(request, run_pb.StartRunResponse)
+        return self._write(request, run_pb.StartRunResponse, same)
 
     def read_run_log(
         self, name_or_id: str, *, follow: bool = False
@@ -226,20 +217,16 @@ class Api:
         self, node_id: str, deadline_seconds: float | None = None, *, only_if_idle: bool = False
     ) -> Future[Node]:
         """Stop new placements on a node, and move its groups away by a deadline."""
-        request = node_pb.DrainNodeRequest(
-            request_id=self._request_id(), node_id=text(node_id, "node_id")
-        )
+        request = node_pb.DrainNodeRequest(node_id=text(node_id, "node_id"))
         if deadline_seconds is not None:
             request.deadline_seconds = number(deadline_seconds, "deadline_seconds")
         request.only_if_idle = flag(only_if_idle, "only_if_idle")
-        return self._convert(request, node_pb.DrainNodeResponse, lambda r: r.node)
+        return self._write(request, node_pb.DrainNodeResponse, lambda r: r.node)
 
     def undrain_node(self, node_id: str) -> Future[Node]:
         """Take a drained node back into use."""
-        request = node_pb.UndrainNodeRequest(
-            request_id=self._request_id(), node_id=text(node_id, "node_id")
-        )
-        return self._convert(request, node_pb.UndrainNodeResponse, lambda r: r.node)
+        request = node_pb.UndrainNodeRequest(node_id=text(node_id, "node_id"))
+        return self._write(request, node_pb.UndrainNodeResponse, lambda r: r.node)
 
     def list_demand(self) -> Future[list[GangResourceRequest]]:
         """Fetch every waiting group, in queue order."""
@@ -277,12 +264,9 @@ class Api:
         if namespace is None:
             namespace = self.namespace if known == TokenInfo.USER else ""
         request = token_pb.CreateTokenRequest(
-            request_id=self._request_id(),
-            name=text(name, "name"),
-            role=known,
-            namespace=text(namespace, "namespace"),
+            name=text(name, "name"), role=known, namespace=text(namespace, "namespace")
         )
-        return self._convert(request, token_pb.CreateTokenResponse, lambda r: r.token)
+        return self._write(request, token_pb.CreateTokenResponse, lambda r: r.token)
 
     def list_tokens(self) -> Future[list[TokenInfo]]:
         """Fetch the tokens that are good, without their secrets."""
@@ -291,10 +275,8 @@ class Api:
 
     def revoke_token(self, name: str) -> Future[token_pb.RevokeTokenResponse]:
         """Void a token."""
-        request = token_pb.RevokeTokenRequest(
-            request_id=self._request_id(), name=text(name, "name")
-        )
-        return self.call(request, token_pb.RevokeTokenResponse)
+        request = token_pb.RevokeTokenRequest(name=text(name, "name"))
+        return self._write(request, token_pb.RevokeTokenResponse, same)
 
     def take_backup(self) -> Future[backup_pb.TakeBackupResponse]:
         """Fetch the cluster's whole state, with its keys."""
@@ -309,8 +291,8 @@ class Api:
 
     def release_nodes(self, node_ids: Iterable[str]) -> Future[backup_pb.ReleaseNodesResponse]:
         """Take nodes out of quarantine."""
-        request = backup_pb.ReleaseNodesRequest(request_id=self._request_id(), node_ids=node_ids)
-        return self.call(request, backup_pb.ReleaseNodesResponse)
+        request = backup_pb.ReleaseNodesRequest(node_ids=node_ids)
+        return self._write(request, backup_pb.ReleaseNodesResponse, same)
 
     def __reduce__(self) -> NoReturn:
         raise SerializationError(
@@ -325,9 +307,10 @@ class Api:
                 connection = self._connected = self._connected or Connection(self.target)
         return connection
 
-    def _request_id(self) -> str:
-        """A new id, under which a write takes effect once however often it is sent."""
-        return next(self._request_ids)
+    def _write(self, request: Any, response_type: type[R], fn: Callable[[R], T]) -> Future[T]:
+        """As `_convert`, under a new id by which it takes effect once, however often it is sent."""
+        request.request_id = next(self._request_ids)
+        return self._convert(request, response_type, fn)
 
     def _convert(self, request: Message, response_type: type[R], fn: Callable[[R], T]) -> Future[T]:
         """As `call`, and apply `fn` to the response before any later message is handled."""

@@ -3,7 +3,8 @@
 import atexit
 from collections.abc import Callable
 
-pending: dict[Callable[[], None], None] = {}
+pending: dict[object, Callable[[], None]] = {}
+"""How to close each of them."""
 
 
 # Exit handlers run last first. This one is registered on import, and not on connecting, so that the
@@ -11,4 +12,4 @@ pending: dict[Callable[[], None], None] = {}
 @atexit.register
 def _close_all() -> None:
     while pending:
-        pending.popitem()[0]()
+        pending.popitem()[1]()

@@ -1,19 +1,14 @@
 """Chains futures, and makes them safe to hand to users."""
 
-import logging
-import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
-from queue import SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import TypeVar
 
-log = logging.getLogger("gcs_client")
+from gcs_common.work.timers import call_later
 
 T = TypeVar("T")
 U = TypeVar("U")
-_Callbacks: TypeAlias = SimpleQueue[tuple[Callable[[Future[Any]], object], Future[Any]]]
 
 
 def completed(result: T) -> Future[T]:
@@ -50,24 +45,4 @@ class UserFuture(Future[T]):
         if self.done():
             super().add_done_callback(fn)
         else:
-            callbacks = _callbacks(os.getpid())
-            super().add_done_callback(lambda done: callbacks.put((fn, done)))
-
-
-@cache
-def _callbacks(pid: int) -> _Callbacks:
-    callbacks: _Callbacks = SimpleQueue()
-
-    def run_next() -> None:
-        fn, future = callbacks.get()
-        try:
-            fn(future)
-        except BaseException:  # Even sys.exit() must leave this thread to later callbacks.
-            log.exception("a future's callback raised")
-
-    def run() -> None:
-        while True:
-            run_next()
-
-    threading.Thread(target=run, name="gcs-callbacks", daemon=True).start()
-    return callbacks
+            super().add_done_callback(lambda f: call_later(0, partial(fn, f), "gcs-callbacks"))

@@ -15,18 +15,20 @@ from typing import Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
 from gcs_client.explanations import Explanation
+from gcs_client.futures import completed, then
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import Option, Placement, SnapshotView
 from gcs_client.submission import Needs
-from gcs_client.work.dispatch import Dispatcher
+from gcs_client.work.dispatch import TaskDispatcher
 from gcs_client.work.executor import Executor
 from gcs_common.model.arguments import Amounts, count, number, text
-from gcs_common.model.errors import GroupRemoved, InvalidArgument, quote
+from gcs_common.model.errors import GroupRemoved, InvalidArgument, PermissionDenied, quote
 from gcs_common.transport.feed import Feed
 from gcs_common.transport.retries import Reminder
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import Token
-from gcs_common.work.gang import Gang, Observer
+from gcs_common.work.gang import GangSupervisor, RunObserver
+from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import RunSpec
 
@@ -83,7 +85,7 @@ class GroupHandle:
 
     def validate_submission(self, resources: Amounts, bundle_index: int | None = None) -> None:
         """Raise `ValueError` unless, in some option, that bundle holds these resources."""
-        Needs.parse(resources, bundle_index).holding_options(self._view.requirements.options)
+        Needs.parse(resources, bundle_index).fitting_options(self._view.requirements.options)
 
     def executor(
         self,
@@ -100,7 +102,7 @@ class GroupHandle:
         retries = count(max_retries, "max_retries")
         follow = partial(self._session.follow, self._view)
         follow()
-        dispatcher = Dispatcher(self._view, self._token(), needs, retries, self._log_wait)
+        dispatcher = TaskDispatcher(self._view, self._token(), needs, retries, self._log_wait)
         return Executor(dispatcher, follow)
 
     def __eq__(self, other: object) -> bool:
@@ -120,13 +122,20 @@ class GroupHandle:
         return _unpickle, (type(self), access, record.SerializeToString())
 
     def _token(self) -> Future[Token]:
-        """The group's own token, which is all that nodes and pickles are given."""
-        return self._session.group_token(self._view)
+        """The group's own token, for nodes and pickles. After a listing it takes a call."""
 
-    def _gang(self, spec: RunSpec, token: Token) -> Gang:
+        def token(view: GroupView) -> Token:
+            if not view.secret:
+                raise PermissionDenied(f"this token may not run work in {self!r}")
+            return replace(self._session.target.token, secret=view.secret)
+
+        view = self._view
+        return then(completed(view) if view.secret else self._session.get(self.id), token)
+
+    def _gang(self, spec: RunSpec, token: Token) -> GangSupervisor:
         """A run in this group, which this process supervises."""
         self._session.follow(self._view)
-        return Gang(self._view, token, spec, Observer(self._log_wait))
+        return GangSupervisor(self._view, token, spec, RunObserver(self._log_wait))
 
     def _current(self) -> SnapshotView:
         """The view, which is kept current from now on."""

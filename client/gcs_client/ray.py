@@ -36,9 +36,9 @@ def options(
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     needs, all_options = Needs.parse(resources, bundle_index), group._view.requirements.options
-    holding = needs.holding_options(all_options)
+    fitting = needs.fitting_options(all_options)
     placement = placement or group._placement_within(None)
-    if placement.option_index not in holding:
+    if placement.option_index not in fitting:
         error = needs.infeasible(all_options, placement.option_index)
         log.warning("%s", error)
         raise error

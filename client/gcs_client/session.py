@@ -5,7 +5,6 @@ import secrets
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,19 +13,14 @@ from google.protobuf.message import Message
 from gcs_client import closing
 from gcs_client.api import Api
 from gcs_client.burst import burst
-from gcs_client.futures import completed, then
+from gcs_client.futures import then
 from gcs_client.snapshots import SnapshotView
 from gcs_client.watches import Lease, Watch
 from gcs_common.model import limits
 from gcs_common.model.arguments import text
-from gcs_common.model.errors import (
-    ClientClosed,
-    GcsError,
-    PermissionDenied,
-)
-from gcs_common.transport.calls import Unary
+from gcs_common.model.errors import ClientClosed, GcsError
+from gcs_common.transport.calls import Unary, same
 from gcs_common.transport.target import Target
-from gcs_common.transport.trust import Token
 from gcs_common.work.view import GroupView
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -54,7 +48,6 @@ class ClientSession(Api):
 
     def end(self) -> None:
         """End the lease, which removes its groups, and close."""
-        closing.pending.pop(self.end, None)
         if self._connected is None or self._connected.inherited:
             return
         with self._lock:
@@ -62,8 +55,9 @@ class ClientSession(Api):
             lease, self._lease, self._closing = self._lease, None, True
         try:
             if lease is not None:
-                request = pb.EndLeaseRequest(request_id=self._request_id(), lease_id=lease.id)
-                self.call(request, pb.EndLeaseResponse).result(min(self._timeout, _CLOSE_SECONDS))
+                request = pb.EndLeaseRequest(lease_id=lease.id)
+                ended = self._write(request, pb.EndLeaseResponse, same)
+                ended.result(min(self._timeout, _CLOSE_SECONDS))
         except (GcsError, TimeoutError):
             log.warning("could not reach the daemon; this client's groups end with its lease")
         finally:
@@ -112,13 +106,12 @@ class ClientSession(Api):
         with self.ordered():
             lease = None if all(spec.detached for spec in specs) else self._hold_lease()
             request = pb.CreatePlacementGroupsRequest(
-                request_id=self._request_id(),
                 namespace=self.namespace,
                 lease_id=lease.id if lease else "",
                 groups=specs,
                 next_step=burst.next_step(),
             )
-            return self._convert(request, pb.CreatePlacementGroupsResponse, adopt)
+            return self._write(request, pb.CreatePlacementGroupsResponse, adopt)
 
     def abandon(self, creation: Future[list[SnapshotView]], place: slice = slice(None)) -> None:
         """Remove groups whose creator stopped waiting, since nobody has a handle to them."""
@@ -143,16 +136,6 @@ class ClientSession(Api):
         """Fetch the live groups of the namespace."""
         return then(self.list_groups(), lambda records: list(map(self.view_of, records)))
 
-    def group_token(self, view: SnapshotView) -> Future[Token]:
-        """The token that runs work in a group. A listing omits it, so this may take a call."""
-
-        def token(view: SnapshotView) -> Token:
-            if not view.secret:
-                raise PermissionDenied(f"this token may not run work in the group {view.id}")
-            return replace(self.target.token, secret=view.secret)
-
-        return then(completed(view) if view.secret else self.get(view.id), token)
-
     def follow(self, view: GroupView) -> None:
         """See to it that changes are pushed to a view."""
         burst.end()
@@ -165,22 +148,6 @@ class ClientSession(Api):
                 self._connection.start(Watch(view))
             view.followed = True
 
-    def _hold_lease(self) -> Lease:
-        if self._closing:
-            raise ClientClosed("the client is closed")
-        if self._lease is None:
-            self._lease = Lease(secrets.token_hex(16), self._refresh)
-            self._connection.start(self._lease)
-            closing.pending[self.end] = None
-        return self._lease
-
-    def _refresh(self, view: GroupView) -> None:
-        view.followed = False
-        try:
-            self.follow(view)
-        except ClientClosed as error:
-            view.end(error)
-
     def view_of(self, record: PlacementGroupTableData, secret: str = "") -> SnapshotView:
         """The session's one view of a group, brought up to date with a record."""
         view = self._views.get(record.placement_group_id)
@@ -189,6 +156,22 @@ class ClientSession(Api):
         view.secret = secret or view.secret
         view.update(record)
         return view
+
+    def _hold_lease(self) -> Lease:
+        if self._closing:
+            raise ClientClosed("the client is closed")
+        if self._lease is None:
+            self._lease = Lease(secrets.token_hex(16), self._refresh)
+            self._connection.start(self._lease)
+            closing.pending[self] = self.end
+        return self._lease
+
+    def _refresh(self, view: GroupView) -> None:
+        view.followed = False
+        try:
+            self.follow(view)
+        except ClientClosed as error:
+            view.end(error)
 
     def _start(self, call: Unary[R, T]) -> Future[T]:
         self.flush()

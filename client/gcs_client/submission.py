@@ -30,13 +30,13 @@ class Needs(NamedTuple):
         held = dict(bundle.resources)
         return all(held.get(name, 0) >= units for name, units in self.resources)
 
-    def holding_options(self, options: Sequence[Option]) -> list[int]:
+    def fitting_options(self, options: Sequence[Option]) -> list[int]:
         """The indexes of the options that could hold the task; raises if there are none."""
         index = self.bundle_index
         wanted = slice(None) if index is None else slice(index, index + 1)
-        holding = [i for i, o in enumerate(options) if any(map(self.fit, o.bundles[wanted]))]
-        if holding:
-            return holding
+        fitting = [i for i, o in enumerate(options) if any(map(self.fit, o.bundles[wanted]))]
+        if fitting:
+            return fitting
         if index is not None and index >= (most := max(len(o.bundles) for o in options)):
             raise InvalidArgument(
                 f"bundle_index: is {index}, but no option has over {most} bundles"
@@ -58,7 +58,7 @@ class Needs(NamedTuple):
 
         return InfeasibleOnActiveOption(
             f"a task needs {self}, which the active {name(active)} cannot hold; "
-            f"{' or '.join(map(name, self.holding_options(options)))} would"
+            f"{' or '.join(map(name, self.fitting_options(options)))} would"
         )
 
     def __str__(self) -> str:

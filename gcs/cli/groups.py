@@ -15,7 +15,7 @@ from gcs_common.model.text import normal
 _FILTERS = "Filters"
 
 
-class State(StrEnum):
+class LiveState(StrEnum):
     """The states of a live group."""
 
     PENDING = "pending"
@@ -30,7 +30,7 @@ def list_groups(
     client: Client,
     all_namespaces: options.AllNamespaces = False,
     state: Annotated[
-        list[State] | None,
+        list[LiveState] | None,
         options.option(_FILTERS, "In this state; repeatable.", case_sensitive=False),
     ] = None,
     name: Annotated[

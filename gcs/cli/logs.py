@@ -9,7 +9,7 @@ import typer
 from gcs.cli import text
 from gcs.cli.connection import Group, connected, find_group
 from gcs_client import Client, NotFound
-from gcs_common.work import endings
+from gcs_common.work.output import write_output
 
 
 @connected
@@ -26,7 +26,7 @@ def logs(
     for page in client.api.read_run_log(group, follow=follow):
         for entry in page.entries:
             if entry.HasField("output"):
-                endings.write(entry.output, "rank")
+                write_output(entry.output, "rank")
             else:
                 _remark(entry.remark)
         if page.HasField("result"):

@@ -6,8 +6,6 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any, cast
 
@@ -19,7 +17,7 @@ from gcs.cli.spec_options import read_specs
 from gcs_client import Client, PlacementGroup, RankFailed
 from gcs_common.model.errors import InvalidArgument
 from gcs_common.work import runs
-from gcs_common.work.gang import exit_code_of
+from gcs_common.work.exits import exit_code_of
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.work_pb2 import RunSpec
 
@@ -95,7 +93,7 @@ def run(
             _hand_over(client, handle, spec, owned=group is None)
             return
         logging.basicConfig(format="gcs: %(message)s", level=logging.INFO)
-        with _exiting_as_the_run_did():
+        try:
             handle.run(
                 command,
                 per=per,
@@ -104,17 +102,11 @@ def run(
                 cwd=cwd,
                 notice_signal=notice_signal,
             )
-
-
-@contextmanager
-def _exiting_as_the_run_did() -> Iterator[None]:
-    try:
-        yield
-    except RankFailed as failure:
-        print(f"gcs: {failure}", file=sys.stderr)
-        raise typer.Exit(exit_code_of(failure)) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(128 + signal.SIGINT) from None
+        except RankFailed as failure:
+            print(f"gcs: {failure}", file=sys.stderr)
+            raise typer.Exit(exit_code_of(failure)) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(128 + signal.SIGINT) from None
 
 
 def _hand_over(client: Client, group: PlacementGroup, spec: RunSpec, owned: bool) -> None:

@@ -7,14 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gcs.cli.options import (
-    option,
-    parse_amounts,
-    parse_pairs,
-    parser_of,
-    provide,
-    seconds_option,
-)
+from gcs.cli.options import option, parse_amounts, parse_pairs, parser_of, provide, seconds_option
 from gcs.config.amounts import parse_seconds
 from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, quote

@@ -80,11 +80,9 @@ def _await_one(
         nonlocal record
         until = time.monotonic() + seconds
         with suppress(TimeoutError):
-            while record.state not in wanted and (
-                news := watch.get(max(0, until - time.monotonic()))
-            ):
-                for changed in news.groups:
-                    record = record if record.state in wanted else changed
+            while record.state not in wanted:
+                if news := watch.get(max(0, until - time.monotonic())):
+                    record = next(iter(news.groups), record)
         return record.state in wanted
 
     def why() -> str:

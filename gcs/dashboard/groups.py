@@ -9,8 +9,8 @@ from gcs_client import Explanation, history_of
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import SchedulingOption, Strategy
 
-_RUNGS = 4
-_RUNS = 3
+_OPTIONS_SHOWN = 4
+_RUNS_SHOWN = 3
 
 
 def mention(record: Record) -> Json:
@@ -24,16 +24,16 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
     active = record.active_option_index if record.bundles else None
     options = []
     for index, option in enumerate(record.scheduling_strategy):
-        if not brief or index < _RUNGS or index == active:
-            told = explanation.options[index] if explanation else None
-            if told and brief and told.nearest_miss:
-                told = replace(told, rejected_nodes={}, passed_over="")
+        if not brief or index < _OPTIONS_SHOWN or index == active:
+            reasons = explanation.options[index] if explanation else None
+            if reasons and brief and reasons.nearest_miss:
+                reasons = replace(reasons, rejected_nodes={}, passed_over="")
             options.append(
                 {
                     **_shape(option),
                     "index": index,
-                    "verdict": told.verdict if told else None,
-                    "reasons": told.details if told else [],
+                    "verdict": reasons.verdict if reasons else None,
+                    "reasons": reasons.details if reasons else [],
                 }
             )
     return {
@@ -92,7 +92,7 @@ def _shape(option: SchedulingOption) -> Json:
                 "resources": dict(sorted(spec.resources.items())),
                 "selector": dict(sorted(spec.label_selector.items())),
             }
-            for spec, count in runs[:_RUNS]
+            for spec, count in runs[:_RUNS_SHOWN]
         ],
-        "moreBundles": sum(count for _, count in runs[_RUNS:]),
+        "moreBundles": sum(count for _, count in runs[_RUNS_SHOWN:]),
     }

@@ -30,7 +30,7 @@ class Row(NamedTuple):
     standing: str
     """One of primary, fallback, waiting, paused and removed."""
     words: str
-    rank: tuple[int, int]
+    queue_order: tuple[int, int]
     last_event: float
     encoded: bytes
 

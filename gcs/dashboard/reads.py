@@ -23,7 +23,7 @@ _EXPLANATIONS_KEPT = 1000
 
 class _Explained(NamedTuple):
     revision: int
-    stale_at: float
+    expires_at: float
     explanation: Explanation
 
 
@@ -32,28 +32,28 @@ class Reads:
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._fleet = Fleet([])
-        self._fleet_stale_at = 0.0
+        self._fleet_expires_at = 0.0
         self._moving: set[str] = set()
-        self._moving_stale_at = 0.0
+        self._moving_expires_at = 0.0
         self._explained: dict[str, _Explained] = {}
 
     async def fleet(self) -> Fleet:
         """The nodes, as they were lately."""
-        async with self._turn:
-            if (began := time.monotonic()) >= self._fleet_stale_at:
+        async with self._lock:
+            if (began := time.monotonic()) >= self._fleet_expires_at:
                 nodes = await asyncio.wrap_future(self._api.list_nodes())
-                self._fleet_stale_at = _stale_at(began, _LISTING_REST)
+                self._fleet_expires_at = _expiry(began, _LISTING_REST)
                 self._fleet = Fleet(nodes)
         return self._fleet
 
     async def moving(self) -> set[str]:
         """The ids of the groups that lately held bundles and wanted others. No record says so."""
-        async with self._turn:
-            if (began := time.monotonic()) >= self._moving_stale_at:
+        async with self._lock:
+            if (began := time.monotonic()) >= self._moving_expires_at:
                 demand = await asyncio.wrap_future(self._api.list_demand())
-                self._moving_stale_at = _stale_at(began, _LISTING_REST)
+                self._moving_expires_at = _expiry(began, _LISTING_REST)
                 self._moving = {gang.placement_group_id for gang in demand if gang.held}
         return self._moving
 
@@ -65,7 +65,7 @@ class Reads:
 
     async def explanations(self, records: Sequence[Record]) -> dict[str, Explanation]:
         """Explain as many of some groups as a moment allows. The next call goes on from there."""
-        async with self._turn:
+        async with self._lock:
             until = time.monotonic() + _EXPLAINING_SECONDS
             for record in sorted(records, key=self._due):
                 if not self._due(record) <= time.monotonic() < until:
@@ -81,18 +81,18 @@ class Reads:
     def _due(self, record: Record) -> float:
         """When a group is to be explained again; 0 if its present record has not been."""
         known = self._explained.get(record.placement_group_id)
-        return known.stale_at if known and known.revision == record.revision else 0
+        return known.expires_at if known and known.revision == record.revision else 0
 
     async def _explain(self, record: Record) -> None:
         began, group_id = time.monotonic(), record.placement_group_id
         explanation = await asyncio.wrap_future(self._api.explain_group(group_id))
-        stale_at = _stale_at(began, _EXPLANATION_REST)
+        expires_at = _expiry(began, _EXPLANATION_REST)
         self._explained.pop(group_id, None)
-        self._explained[group_id] = _Explained(record.revision, stale_at, explanation)
+        self._explained[group_id] = _Explained(record.revision, expires_at, explanation)
         if len(self._explained) > _EXPLANATIONS_KEPT:
             del self._explained[next(iter(self._explained))]
 
 
-def _stale_at(began: float, rest: float) -> float:
+def _expiry(began: float, rest: float) -> float:
     now = time.monotonic()
     return now + min(max(_SHORTEST_REST, rest * (now - began)), _LONGEST_REST)

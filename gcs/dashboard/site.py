@@ -54,7 +54,7 @@ async def serve(
     idle_seconds: float | None = None,
 ) -> None:
     """Serve until `stop` is set, nobody has looked for a while, or the daemon refuses the token."""
-    site = _Site(passes, Api(target, "", _CALL_SECONDS), stop, idle_seconds)
+    site = _WebApp(passes, Api(target, "", _CALL_SECONDS), stop, idle_seconds)
     app = web.Application(middlewares=[site.guard])
     app.router.add_post("/api/session", site.sign_in)
     app.router.add_get("/api/{view}", site.view)
@@ -71,7 +71,7 @@ async def serve(
         raise site.refusal
 
 
-class _Site:
+class _WebApp:
     def __init__(
         self, passes: Passes, api: Api, stop: asyncio.Event, idle_seconds: float | None
     ) -> None:

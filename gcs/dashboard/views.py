@@ -87,7 +87,9 @@ class Views:
 
     async def _overview(self, query: Query, fleet: Fleet) -> Json:
         rows = self._mirror.live.values()
-        shown = heapq.nsmallest(_GLANCE_GROUPS, rows, lambda r: (_ATTENTION[r.standing], r.rank))
+        shown = heapq.nsmallest(
+            _GLANCE_GROUPS, rows, lambda r: (_ATTENTION[r.standing], r.queue_order)
+        )
         few = len(fleet.nodes) <= _GLANCE_NODES
         return {
             "resources": {name: fleet.resources.get(name) for name in (GPU, CPU, MEMORY)},
@@ -107,7 +109,7 @@ class Views:
     async def _demand(self, query: Query, fleet: Fleet) -> Json:
         moving = await self._reads.moving()
         rows = [r for r in self._search(query.words) if r.standing == "waiting" or r.id in moving]
-        shown, place = query.cut(sorted(rows, key=attrgetter("rank")))
+        shown, place = query.cut(sorted(rows, key=attrgetter("queue_order")))
         ladders = await self._ladders(shown)
         for ladder in ladders:
             ladder["waitsToMove"] = ladder["standing"] != "waiting"

@@ -14,7 +14,7 @@ from typing import NoReturn
 import structlog
 
 from gcs.agent.link.link import Link
-from gcs.ray.demand import CALL_TIMEOUT, Demand
+from gcs.ray.demand import CALL_TIMEOUT, RayDemand
 from gcs.ray.identity import check_attached, identify
 from gcs.ray.native import Native, Usage
 from gcs.ray.offers import Offers
@@ -42,7 +42,7 @@ class Bridge:
             self._api = api = Api(target, DEFAULT_NAMESPACE, CALL_TIMEOUT)
             cleanup.callback(api.close)
             self._native = cleanup.enter_context(closing(Native(ray_address, identity.agent_id)))
-            self._demand = Demand(self._native, api, pool, patience)
+            self._demand = RayDemand(self._native, api, pool, patience)
             self._pins = cleanup.enter_context(closing(Pins(self._native, self._demand.withdraw)))
             self._offers = Offers(self._native, pool)
             nodes, _ = self._offers.update(self._native.survey(), {})
@@ -78,7 +78,7 @@ class Bridge:
 
     def _step(self) -> None:
         survey = self._native.survey()
-        progress = self._pins.review(survey)
+        progress = self._pins.reconcile(survey)
         changed, dead = self._offers.update(survey, progress.pinning)
         if dead:
             log.warning("Ray nodes have died", nodes=dead)

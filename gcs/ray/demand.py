@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from ray.util.placement_group import PlacementGroup
 
 from gcs.ray.native import Native
-from gcs.ray.rotation import Rotation, Turn
+from gcs.ray.rotation import Rotation, ShownGang
 from gcs_client import Api
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import to_amounts
@@ -29,36 +29,40 @@ _REST = 2.5
 """Long enough for Ray to try a pin twice more."""
 
 
-class _Signal(NamedTuple):
+class _Placeholder(NamedTuple):
     option_index: int
     group: PlacementGroup
 
 
-class Demand:
+class RayDemand:
     """Ray may grant such a group like any other, so each gives way to the pins."""
 
     def __init__(self, native: Native, api: Api, pool: str, patience: float) -> None:
         self._native, self._api, self._pool = native, api, pool
         self._rotation = Rotation(patience, _GROUPS_SHOWN)
-        self._signals: dict[str, _Signal] = {}
+        self._placeholders: dict[str, _Placeholder] = {}
         self._resting: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def withdraw(self, group_id: str) -> None:
         """Stop showing a group. Any thread may call this."""
         with self._lock:
-            if signal := self._signals.pop(group_id, None):
-                self._native.remove(signal.group)
+            if placeholder := self._placeholders.pop(group_id, None):
+                self._native.remove(placeholder.group)
 
     def give_way(self, granted: Collection[str], stuck: bool) -> None:
         """Withdraw for a while the native groups that were granted.
 
         If a pin is `stuck` meanwhile, withdraw all, or the next would take what it waits for.
         """
-        signals, now = self._signals.copy(), time.monotonic()
+        placeholders, now = self._placeholders.copy(), time.monotonic()
         self._resting = {id_: until for id_, until in self._resting.items() if until > now}
-        in_the_way = [id_ for id_, signal in signals.items() if signal.group.id.hex() in granted]
-        for group_id in signals if in_the_way and stuck else in_the_way:
+        in_the_way = [
+            id_
+            for id_, placeholder in placeholders.items()
+            if placeholder.group.id.hex() in granted
+        ]
+        for group_id in placeholders if in_the_way and stuck else in_the_way:
             self.withdraw(group_id)
             self._resting[group_id] = now + _REST
 
@@ -72,13 +76,13 @@ class Demand:
         # A group on Ray is never repaired, so a repair is for another pool.
         self._rotation.update((gang for gang in gangs if not gang.HasField("missing")), now)
         shown = self._rotation.shown
-        for group_id, signal in self._signals.copy().items():
-            if group_id not in shown or shown[group_id].index != signal.option_index:
+        for group_id, placeholder in self._placeholders.copy().items():
+            if group_id not in shown or shown[group_id].index != placeholder.option_index:
                 self.withdraw(group_id)
-        for group_id, turn in shown.items():
-            just_placed = group_id in pinned and not turn.gang.held
-            if not (just_placed or group_id in self._signals or group_id in self._resting):
-                self._show(group_id, turn, now)
+        for group_id, entry in shown.items():
+            just_placed = group_id in pinned and not entry.gang.held
+            if not (just_placed or group_id in self._placeholders or group_id in self._resting):
+                self._show(group_id, entry, now)
         if heard:
             options = self._rotation.reports(self._explain)
             report = AutoscalerReport(name=f"ray-bridge.{self._pool}", options=options)
@@ -88,18 +92,20 @@ class Demand:
         """Returns whether the cluster has an autoscaler that reports."""
         state = self._native.autoscaling_state()
         refused = {gang.details.split(":")[0] for gang in state.infeasible_gang_resource_requests}
-        infeasible = {id_ for id_, s in self._signals.copy().items() if s.group.id.hex() in refused}
+        infeasible = {
+            id_ for id_, s in self._placeholders.copy().items() if s.group.id.hex() in refused
+        }
         self._rotation.hear(infeasible, bool(state.pending_instances), time.monotonic())
         return state.ByteSize() > 0
 
-    def _show(self, group_id: str, turn: Turn, now: float) -> None:
-        option = parse_option(turn.gang.options[turn.index])
+    def _show(self, group_id: str, entry: ShownGang, now: float) -> None:
+        option = parse_option(entry.gang.options[entry.index])
         try:
             group = self._create(option)
         except ValueError as error:
-            turn.failures[turn.index] = now, f"Ray cannot be asked for it: {error!s:.50}"
+            entry.failures[entry.index] = now, f"Ray cannot be asked for it: {error!s:.50}"
         else:
-            self._signals[group_id] = _Signal(turn.index, group)
+            self._placeholders[group_id] = _Placeholder(entry.index, group)
 
     def _create(self, option: Option) -> PlacementGroup:
         terms = {term for bundle in option.bundles for term in bundle.selector}

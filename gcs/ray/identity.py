@@ -6,14 +6,13 @@ from typing import Any
 
 import structlog
 
-from gcs.agent.link.link import Link, enroll
+from gcs.agent.link.link import Link, NoWork, enroll
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import AlreadyExists, PermissionDenied
 from gcs_common.model.ray_names import BRIDGE_PREFIX
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
-from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.node_service_pb2 import EnrollAgentResponse
 
 log = structlog.get_logger()
@@ -56,14 +55,7 @@ def check_attached(link: Link, pool: str) -> None:
         )
 
 
-class _NoNodes:
-    def hold(self, holding: Holding) -> None:
-        """Nothing is ever assigned to an agent without nodes."""
-
-    vacate = hold
-
-
 def forget(target: Target, pool: str) -> None:
     """Have the daemon declare dead all nodes of a pool whose bridge is away."""
     with closing(Connection(target)) as connection:
-        check_attached(Link(connection, identify(connection, pool), _NoNodes()), pool)
+        check_attached(Link(connection, identify(connection, pool), NoWork()), pool)

@@ -42,13 +42,13 @@ class Offers:
             # The parts of a survey are read one after another, so one alone may show a change in
             # the bridge's own groups as another's work.
             before, self._last_seen[node_id] = self._last_seen.get(node_id, seen), seen
-            withheld = {name: min(seen[name], before[name]) for name in seen.keys() & before.keys()}
-            if withheld != dict(spec.resources_withheld):
+            external = {name: min(seen[name], before[name]) for name in seen.keys() & before.keys()}
+            if external != dict(spec.resources_withheld):
                 # The old message may be in use on another thread.
                 revised = self.specs[node_id] = changed[node_id] = NodeSpec()
                 revised.CopyFrom(spec)
                 revised.resources_withheld.clear()
-                revised.resources_withheld.update(withheld)
+                revised.resources_withheld.update(external)
         return list(changed.values()), dead
 
     def _count_nodes(self) -> tuple[dict[str, NodeSpec], list[str]]:

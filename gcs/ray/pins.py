@@ -30,7 +30,7 @@ class _Pin:
     """One epoch of a group. The daemon tells of it node by node."""
 
     name: str
-    holdings: dict[str, Holding] = field(default_factory=dict)
+    assignments: dict[str, Holding] = field(default_factory=dict)
     missing: int = 0
     group: PlacementGroup | None = None
     granted: bool = False
@@ -40,7 +40,7 @@ class _Pin:
 
     def needs(self, node_id: str) -> Amounts:
         needs: Amounts = defaultdict(float)
-        for bundle in self.holdings[node_id].bundles:
+        for bundle in self.assignments[node_id].bundles:
             for name, amount in bundle.resources.items():
                 needs[name] += amount
         return needs
@@ -58,7 +58,7 @@ class Progress:
 
 
 class Pins:
-    """The `Holder` of all Ray nodes. One thread does its work, so Ray sees the daemon's order."""
+    """The `AssignmentHandler` of all Ray nodes. Its one thread keeps the daemon's order."""
 
     def __init__(self, native: Native, before_pin: Callable[[str], None]) -> None:
         self._native, self._before_pin = native, before_pin
@@ -76,27 +76,27 @@ class Pins:
         self._failure: BaseException | None = None
         self._thread = ThreadPoolExecutor(1, "gcs-pins")
 
-    def hold(self, holding: Holding) -> Future[None]:
+    def hold(self, assignment: Holding) -> Future[None]:
         """Finish once Ray has granted the whole group."""
         answer: Future[None] = Future()
-        self._later(self._hold, holding, answer)
+        self._later(self._hold, assignment, answer)
         return answer
 
-    def vacate(self, holding: Holding) -> Future[None]:
+    def vacate(self, assignment: Holding) -> Future[None]:
         """Finish once no task or actor of the group runs on the node."""
         answer: Future[None] = Future()
-        self._later(self._vacate, holding, answer)
+        self._later(self._vacate, assignment, answer)
         return answer
 
     def remove_orphans(self) -> None:
         """Remove the inherited groups that the daemon's opening list has not claimed."""
         self._later(self._remove_orphans)
 
-    def review(self, survey: Mapping[str, Usage]) -> Progress:
+    def reconcile(self, survey: Mapping[str, Usage]) -> Progress:
         """Answer what a survey settles. Raises if any earlier call to Ray has failed."""
         if self._failure is not None:
             raise self._failure
-        return self._thread.submit(self._review, survey).result()
+        return self._thread.submit(self._reconcile, survey).result()
 
     def close(self) -> None:
         """Stop, and leave every native group as it is."""
@@ -111,20 +111,20 @@ class Pins:
 
         self._thread.submit(attempt)
 
-    def _hold(self, holding: Holding, answer: Future[None]) -> None:
-        group_id, node_id = holding.placement_group_id, holding.node_id
-        pin, name = self._pins.get(group_id), native_name(group_id, holding.epoch)
-        if not holding.bundles:
-            if pin and node_id in pin.holdings:
+    def _hold(self, assignment: Holding, answer: Future[None]) -> None:
+        group_id, node_id = assignment.placement_group_id, assignment.node_id
+        pin, name = self._pins.get(group_id), native_name(group_id, assignment.epoch)
+        if not assignment.bundles:
+            if pin and node_id in pin.assignments:
                 self._release(group_id)
             answer.set_result(None)
             return
         if pin is None or pin.name != name:
             self._release(group_id)
-            pin = self._pins[group_id] = _Pin(name, missing=holding.bundle_count)
-        if node_id not in pin.holdings:
-            pin.missing -= len(holding.bundles)
-        pin.holdings[node_id] = holding
+            pin = self._pins[group_id] = _Pin(name, missing=assignment.bundle_count)
+        if node_id not in pin.assignments:
+            pin.missing -= len(assignment.bundles)
+        pin.assignments[node_id] = assignment
         pin.vacating.pop(node_id, None)
         pin.unanswered.append((node_id, answer))
         if pin.granted:
@@ -140,7 +140,7 @@ class Pins:
             pin.group = adopted.group
             self._confirm(pin)
             return
-        held = {b.bundle_index: (b, h.node_id) for h in pin.holdings.values() for b in h.bundles}
+        held = {b.bundle_index: (b, h.node_id) for h in pin.assignments.values() for b in h.bundles}
         bundles = [held[index] for index in range(len(held))]
         try:
             pin.group = (
@@ -153,7 +153,7 @@ class Pins:
                 )
             )
         except ValueError as error:
-            self._refuse(pin, set(pin.holdings), f"Ray refused the group: {error}")
+            self._refuse(pin, set(pin.assignments), f"Ray refused the group: {error}")
             return
 
         def settled(ready: Future[Any]) -> None:
@@ -179,8 +179,11 @@ class Pins:
             self._asked_at.pop(pin, None)
             self._native.remove(pin.group)
 
-    def _vacate(self, holding: Holding, answer: Future[None]) -> None:
-        self._pins[holding.placement_group_id].vacating[holding.node_id] = time.monotonic(), answer
+    def _vacate(self, assignment: Holding, answer: Future[None]) -> None:
+        self._pins[assignment.placement_group_id].vacating[assignment.node_id] = (
+            time.monotonic(),
+            answer,
+        )
 
     def _remove_orphans(self) -> None:
         while self._inherited:
@@ -188,14 +191,14 @@ class Pins:
             log.info("removing a native group that the daemon no longer has", group=name)
             self._native.remove(adopted.group)
 
-    def _review(self, survey: Mapping[str, Usage]) -> Progress:
+    def _reconcile(self, survey: Mapping[str, Usage]) -> Progress:
         now, stuck = time.monotonic(), False
         pinning: defaultdict[str, Any] = defaultdict(Counter)
         for pin, asked_at in list(self._asked_at.items()):
             assert pin.group
             native_id = pin.group.id.hex()
             silent = [
-                n for n in pin.holdings if n in survey and native_id not in survey[n].reserved
+                n for n in pin.assignments if n in survey and native_id not in survey[n].reserved
             ]
             for node_id in silent:
                 pinning[node_id].update(pin.needs(node_id))
@@ -205,7 +208,7 @@ class Pins:
                 if not pin.granted:
                     full = {n for n in silent if _lacks(survey[n], pin.needs(n))}
                     self._refuse(
-                        pin, full or set(pin.holdings), "other Ray work took the resources"
+                        pin, full or set(pin.assignments), "other Ray work took the resources"
                     )
         for pin in self._pins.values():
             for node_id, (busy_at, answer) in list(pin.vacating.items()):

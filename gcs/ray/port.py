@@ -1,4 +1,4 @@
-"""Serves `Protocol` under Ray's service names, on threads of its own."""
+"""Serves `RayProtocol` under Ray's service names, on threads of its own."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ import structlog
 from google.protobuf.message import Message
 
 from gcs import rpc
-from gcs.ray.protocol import Caller, Protocol
+from gcs.ray.protocol import Caller, RayProtocol
 from gcs.server.settings import Settings
 from gcs_common.model import limits
 from gcs_common.transport.local import Credentials
@@ -23,21 +23,21 @@ log = structlog.get_logger()
 
 _AUTOSCALER = "/ray.rpc.autoscaler.AutoscalerStateService"
 _METHODS: dict[str, tuple[Callable[..., Message], type[Message]]] = {
-    f"{_AUTOSCALER}/GetClusterResourceState": (Protocol.get_resource_state, pb.Empty),
-    f"{_AUTOSCALER}/GetClusterStatus": (Protocol.get_status, pb.Empty),
+    f"{_AUTOSCALER}/GetClusterResourceState": (RayProtocol.get_resource_state, pb.Empty),
+    f"{_AUTOSCALER}/GetClusterStatus": (RayProtocol.get_status, pb.Empty),
     f"{_AUTOSCALER}/ReportAutoscalingState": (
-        Protocol.report_state,
+        RayProtocol.report_state,
         pb.ReportAutoscalingStateRequest,
     ),
-    f"{_AUTOSCALER}/ReportClusterConfig": (Protocol.discard, pb.Empty),
+    f"{_AUTOSCALER}/ReportClusterConfig": (RayProtocol.discard, pb.Empty),
     f"{_AUTOSCALER}/RequestClusterResourceConstraint": (
-        Protocol.request_constraint,
+        RayProtocol.request_constraint,
         pb.RequestClusterResourceConstraintRequest,
     ),
-    f"{_AUTOSCALER}/DrainNode": (Protocol.drain_node, pb.DrainNodeRequest),
-    "/ray.rpc.NodeInfoGcsService/GetClusterId": (Protocol.get_cluster_id, pb.Empty),
-    "/ray.rpc.InternalKVGcsService/InternalKVGet": (Protocol.get_value, pb.InternalKVGetRequest),
-    "/ray.rpc.InternalKVGcsService/InternalKVPut": (Protocol.discard, pb.Empty),
+    f"{_AUTOSCALER}/DrainNode": (RayProtocol.drain_node, pb.DrainNodeRequest),
+    "/ray.rpc.NodeInfoGcsService/GetClusterId": (RayProtocol.get_cluster_id, pb.Empty),
+    "/ray.rpc.InternalKVGcsService/InternalKVGet": (RayProtocol.get_value, pb.InternalKVGetRequest),
+    "/ray.rpc.InternalKVGcsService/InternalKVPut": (RayProtocol.discard, pb.Empty),
 }
 _THREADS = 4
 _OPEN_CALLS = 64
@@ -56,7 +56,7 @@ def serve(settings: Settings, credentials: Credentials) -> Iterator[None]:
     with daemon.open(daemon.addresses[0]) as channel:
         server = grpc.server(
             ThreadPoolExecutor(_THREADS, "gcs-ray"),
-            [_Gate(Protocol(channel, settings.ray_patience))],
+            [_Authenticator(RayProtocol(channel, settings.ray_patience))],
             options=list(options.items()),
             maximum_concurrent_rpcs=_OPEN_CALLS,
         )
@@ -69,10 +69,10 @@ def serve(settings: Settings, credentials: Credentials) -> Iterator[None]:
             server.stop(None)
 
 
-class _Gate(grpc.GenericRpcHandler):
+class _Authenticator(grpc.GenericRpcHandler):
     """Has the daemon vet the token before any message is read."""
 
-    def __init__(self, protocol: Protocol) -> None:
+    def __init__(self, protocol: RayProtocol) -> None:
         self._protocol = protocol
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":

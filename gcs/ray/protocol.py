@@ -34,7 +34,7 @@ _KEY_NOT_FOUND = 17
 _VALUES = {b"__autoscaler_v2_enabled": b"1", b"session_name": _SESSION.encode()}
 
 
-class Protocol:
+class RayProtocol:
     """The handlers. A refusal by the daemon passes through them as a `grpc.RpcError`."""
 
     def __init__(self, daemon: grpc.Channel, patience: float) -> None:

@@ -14,7 +14,7 @@ _LONGEST_BOOT = 10
 
 
 @dataclass
-class Turn:
+class ShownGang:
     """A group, and the option that is shown for it."""
 
     gang: GangResourceRequest
@@ -38,62 +38,62 @@ class Rotation:
 
     def __init__(self, patience: float, limit: int) -> None:
         """An option is given up after `patience` seconds in which no machine boots."""
-        self.shown: dict[str, Turn] = {}
+        self.shown: dict[str, ShownGang] = {}
         """At most `limit` groups, by id. Those that have failed make room for the others."""
         self._patience, self._limit = patience, limit
-        self._turns: dict[str, Turn] = {}
+        self._entries: dict[str, ShownGang] = {}
         self._booting_at = -math.inf
 
     def update(self, gangs: Iterable[GangResourceRequest], now: float) -> None:
-        """Take the groups that wait now, in rank order."""
-        known, self._turns = self._turns, {}
+        """Take the groups that wait now, in queue order."""
+        known, self._entries = self._entries, {}
         for gang in gangs:
             if gang.claimed or not gang.allowed_options:
                 continue
             group_id = gang.placement_group_id
-            turn = known.get(group_id)
-            if turn is None or turn.gang.kind != gang.kind:
-                turn = Turn(gang)
-            turn.gang = gang
+            entry = known.get(group_id)
+            if entry is None or entry.gang.kind != gang.kind:
+                entry = ShownGang(gang)
+            entry.gang = gang
             indexes = list(gang.allowed_options)
             if gang.HasField("missing"):
                 indexes.insert(0, gang.active_option_index)
-            index = min(indexes, key=turn.failed_at)
-            if index != turn.index or group_id not in self.shown:
-                turn.index, turn.shown_at = index, now
-            self._turns[group_id] = turn
-        turns = sorted(self._turns.values(), key=lambda turn: turn.failed_at(turn.index))
-        self.shown = {turn.gang.placement_group_id: turn for turn in turns[: self._limit]}
+            index = min(indexes, key=entry.failed_at)
+            if index != entry.index or group_id not in self.shown:
+                entry.index, entry.shown_at = index, now
+            self._entries[group_id] = entry
+        entries = sorted(self._entries.values(), key=lambda entry: entry.failed_at(entry.index))
+        self.shown = {entry.gang.placement_group_id: entry for entry in entries[: self._limit]}
 
     def hear(self, infeasible: Collection[str], booting: bool, now: float) -> None:
         """Take the autoscaler's word on the options that are shown."""
         if booting:
             self._booting_at = now
-        for group_id, turn in self.shown.items():
-            progress_at = min(self._booting_at, turn.shown_at + _LONGEST_BOOT * self._patience)
+        for group_id, entry in self.shown.items():
+            progress_at = min(self._booting_at, entry.shown_at + _LONGEST_BOOT * self._patience)
             if group_id in infeasible:
                 cause = "Ray's autoscaler has no node types for it, within their limits"
-            elif now >= max(turn.shown_at, progress_at) + self._patience:
+            elif now >= max(entry.shown_at, progress_at) + self._patience:
                 cause = f"Ray's autoscaler made no progress in {self._patience:g} s"
             else:
                 continue
-            turn.failures[turn.index], turn.shown_at = (now, cause), now
+            entry.failures[entry.index], entry.shown_at = (now, cause), now
 
     def reports(self, explain: Callable[[str], Explanation]) -> Iterator[OptionReport]:
         """What to tell the daemon. `explain` is asked only about groups that still hold out."""
         listed: defaultdict[tuple[int, OptionReport.Status.ValueType, str], list[str]]
         listed = defaultdict(list)
-        for group_id, turn in self.shown.items():
-            gang = turn.gang
-            if self._booting_at >= turn.shown_at and turn.index not in turn.failures:
-                status = OptionReport.REPLACING if turn.repairs else OptionReport.LAUNCHING
-                listed[turn.index, status, "Ray's autoscaler is starting nodes"].append(group_id)
+        for group_id, entry in self.shown.items():
+            gang = entry.gang
+            if self._booting_at >= entry.shown_at and entry.index not in entry.failures:
+                status = OptionReport.REPLACING if entry.repairs else OptionReport.LAUNCHING
+                listed[entry.index, status, "Ray's autoscaler is starting nodes"].append(group_id)
             holds_out = gang.kind == gang.NEW and len(gang.allowed_options) < len(gang.options)
-            options = explain(group_id).options if holds_out and turn.failures else ()
+            options = explain(group_id).options if holds_out and entry.failures else ()
             hopeless = {
                 o.option_index for o in options if o.verdict == OptionExplanation.INFEASIBLE
             }
-            for index, (_, cause) in turn.failures.items():
+            for index, (_, cause) in entry.failures.items():
                 unobtainable = gang.infeasible or index in hopeless
                 status = OptionReport.UNOBTAINABLE if unobtainable else OptionReport.BLOCKED
                 listed[index, status, cause].append(group_id)

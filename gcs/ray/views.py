@@ -4,8 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from gcs.ray.rotation import Turn
-from gcs_common.model.labels import Term
+from gcs.ray.rotation import ShownGang
+from gcs_common.model.labels import SelectorTerm
 from gcs_common.model.quantities import to_amounts
 from gcs_common.model.requirements import Bundle, parse_option, total_resources
 from gcs_protos.ray import autoscaler_pb2 as pb
@@ -51,12 +51,12 @@ def _status(node: Node) -> pb.NodeState.Status.ValueType:
     return pb.NodeState.IDLE if idle else pb.NodeState.RUNNING
 
 
-def gang_request(turn: Turn) -> pb.GangResourceRequest:
-    """A waiting group, with the option whose turn it is ahead of the other allowed ones."""
-    gang = turn.gang
-    indexes = [turn.index, *(index for index in gang.allowed_options if index != turn.index)]
-    selectors = [pb.BundleSelector(resource_requests=_requests(turn, index)) for index in indexes]
-    strategy = Strategy.Name(gang.options[turn.index].strategy)
+def gang_request(entry: ShownGang) -> pb.GangResourceRequest:
+    """A waiting group, with the option that is shown ahead of the other allowed ones."""
+    gang = entry.gang
+    indexes = [entry.index, *(index for index in gang.allowed_options if index != entry.index)]
+    selectors = [pb.BundleSelector(resource_requests=_requests(entry, index)) for index in indexes]
+    strategy = Strategy.Name(gang.options[entry.index].strategy)
     state = "RESCHEDULING" if gang.HasField("missing") else "PENDING"
     return pb.GangResourceRequest(
         requests=selectors[0].resource_requests,
@@ -65,14 +65,14 @@ def gang_request(turn: Turn) -> pb.GangResourceRequest:
     )
 
 
-def _requests(turn: Turn, index: int) -> list[pb.ResourceRequest]:
-    gang, given = turn.gang, turn.gang.options[index]
+def _requests(entry: ShownGang, index: int) -> list[pb.ResourceRequest]:
+    gang, given = entry.gang, entry.gang.options[index]
     imposed = []
     if gang.HasField("missing") and index == gang.active_option_index:
         given = gang.missing.option
         for constraint in gang.missing.constraints:
             values = frozenset(constraint.use or constraint.avoid)
-            imposed.append(Term(constraint.label, values, negated=not constraint.use))
+            imposed.append(SelectorTerm(constraint.label, values, negated=not constraint.use))
     option = parse_option(given)
     # Ray's own affinity would keep bundles together only if their selectors were the same.
     bundles = [_merged(option.bundles)] if option.strategy == STRICT_PACK else option.bundles
@@ -97,7 +97,7 @@ def _merged(bundles: Iterable[Bundle]) -> Bundle:
     return Bundle(tuple(sorted(total_resources(counts).items())), tuple(terms))
 
 
-def _selectors(terms: list[Term]) -> list[pb.LabelSelector]:
+def _selectors(terms: list[SelectorTerm]) -> list[pb.LabelSelector]:
     kind = pb.LabelSelectorConstraint
     constraints = [
         kind(

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from gcs_common.model.errors import GcsError, Overloaded, Unavailable
 from gcs_protos.v1.multiplex_service_pb2 import ReplyFrame
-
-if TYPE_CHECKING:
-    from gcs.rpc.call import Call
 
 _BATCH_BYTES = 1 << 20
 # Roughly what each of these costs, apart from its message.
@@ -18,7 +16,15 @@ _CALL_BYTES = 1024
 _STREAM_BYTES = 8192
 
 
-class Budget:
+class OpenCall(Protocol):
+    """What an outbox needs of a `Call`."""
+
+    def on_close(self, callback: Callable[[], object]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MemoryBudget:
     """What a server holds for callers: up to `limit` bytes of requests, and as many of replies."""
 
     def __init__(self, limit: int) -> None:
@@ -36,7 +42,7 @@ class Budget:
 class Outbox:
     """A reader that falls too far behind is cut off, and may call again."""
 
-    def __init__(self, budget: Budget, principal: Any) -> None:
+    def __init__(self, budget: MemoryBudget, principal: Any) -> None:
         if len(budget.outboxes) * _STREAM_BYTES >= budget.limit:
             raise Overloaded(f"the server has {len(budget.outboxes):,} streams open")
         budget.outboxes.add(self)
@@ -45,13 +51,13 @@ class Outbox:
         self.error: GcsError | None = None
         """Why the stream is ending, if it is."""
         self._budget = budget
-        self._calls: dict[Call[Any], int] = {}
+        self._calls: dict[OpenCall, int] = {}
         self._requests = 0
         self._frames: deque[tuple[ReplyFrame, int]] = deque()
         self._filled = asyncio.Event()
         self._drained = asyncio.Event()
 
-    def admit(self, call: "Call[Any]", request_bytes: int) -> None:
+    def admit(self, call: OpenCall, request_bytes: int) -> None:
         """Count a call until it closes.
 
         One stream can take only half of the budget, and one that holds little is never refused, so
@@ -132,7 +138,7 @@ class Outbox:
             self._drained.clear()
             await self._drained.wait()
 
-    def _release(self, call: "Call[Any]") -> None:
+    def _release(self, call: OpenCall) -> None:
         size = self._calls.pop(call)
         self._requests -= size
         self._budget.requests -= size

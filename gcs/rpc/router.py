@@ -11,7 +11,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from gcs.rpc.call import Call
-from gcs.rpc.outbox import Budget, Outbox
+from gcs.rpc.outbox import MemoryBudget, Outbox
 from gcs_common.model import limits
 from gcs_common.model.errors import (
     GcsError,
@@ -70,7 +70,7 @@ class Router(Generic[P]):
         """Is told of each call of a known method, as it starts."""
         self._authenticate = authenticate
         self._authorize = authorize
-        self._budget = Budget(backlog_limit)
+        self._budget = MemoryBudget(backlog_limit)
         self._handlers: dict[str, Callable[[Call[P], Any], None]] = {}
         self._outage: Unavailable | None = Unavailable("the server is starting")
         """Callers get copies, since an error's traceback grows each time that it is raised."""

@@ -31,7 +31,7 @@ _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
-_TURN_SECONDS = 0.02
+_SLICE_SECONDS = 0.02
 _UNREAD_CALLS = 20_000
 
 
@@ -58,7 +58,7 @@ def make_server(router: Router[P], options: Mapping[str, int] | None = None) -> 
         "grpc.http2.max_pings_without_data": 0,
     }
     merged = {**defaults, **(options or {})}
-    return grpc.aio.server(interceptors=[_Gate(router)], options=list(merged.items()))
+    return grpc.aio.server(interceptors=[_AuthInterceptor(router)], options=list(merged.items()))
 
 
 def listen(
@@ -92,7 +92,7 @@ def listen(
     return address._replace(port=port)
 
 
-class _Gate(grpc.aio.ServerInterceptor, Generic[P]):
+class _AuthInterceptor(grpc.aio.ServerInterceptor, Generic[P]):
     """Checks the token before any message is read, then picks the call's handler."""
 
     def __init__(self, router: Router[P]) -> None:
@@ -190,13 +190,13 @@ async def _read(context: _Context, outbox: Outbox, start: Callable[[CallFrame], 
     try:
         while isinstance(message := await context.read(), MultiplexRequest):
             limits.check_count(len(message.calls), limits.LIST_ENTRIES, "entries", "calls")
-            turn_ends = time.monotonic() + _TURN_SECONDS
+            yield_at = time.monotonic() + _SLICE_SECONDS
             for frame in message.calls:
                 # One message can hold any number of calls, and others must be served meanwhile.
-                if outbox.backed_up or time.monotonic() > turn_ends:
+                if outbox.backed_up or time.monotonic() > yield_at:
                     await outbox.drained()
                     await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _TURN_SECONDS
+                    yield_at = time.monotonic() + _SLICE_SECONDS
                 if outbox.error is not None:
                     return
                 start(frame)

@@ -3,23 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from gcs.agent.link.link import Link, enroll, new_node_id
+from gcs.agent.link.link import Link, NoWork, enroll, new_node_id
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
-from gcs_protos.v1.node_pb2 import Holding, NodeSpec
+from gcs_protos.v1.node_pb2 import NodeSpec
 
 _TIMEOUT = 120.0
 _NODES_PER_REPORT = 1000
-
-
-class _Idle:
-    """A `Holder` with no work to start or end."""
-
-    def hold(self, holding: Holding) -> None:
-        pass
-
-    def vacate(self, holding: Holding) -> None:
-        pass
 
 
 class SimulatedAgent:
@@ -27,7 +17,7 @@ class SimulatedAgent:
 
     def __init__(self, target: Target) -> None:
         self._connection = Connection(target)
-        self._link = Link(self._connection, enroll(self._connection).result(_TIMEOUT), _Idle())
+        self._link = Link(self._connection, enroll(self._connection).result(_TIMEOUT), NoWork())
 
     def add_nodes(
         self,

@@ -6,7 +6,11 @@ import pytest
 from gcs_common.model.errors import InvalidArgument, PermissionDenied
 from gcs_common.transport.target import Target
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
-from gcs_protos.v1.autoscaler_service_pb2 import PollClusterRequest
+from gcs_protos.v1.autoscaler_service_pb2 import (
+    PollClusterRequest,
+    ReportAutoscalerRequest,
+    ReportAutoscalerResponse,
+)
 from gcs_protos.v1.autoscaler_service_pb2_grpc import AutoscalerServiceStub
 from tests.waiting import eventually
 
@@ -118,3 +122,9 @@ def test_bad_calls_are_refused(gcs_cluster):
     user = gcs_cluster.client(token=admin.create_token("u", "user"))
     with pytest.raises(PermissionDenied):
         user.api.poll_cluster().result()
+
+
+def test_a_report_that_is_only_validated_changes_nothing(client):
+    request = ReportAutoscalerRequest(report=AutoscalerReport(name="dry"), validate_only=True)
+    client.api.call(request, ReportAutoscalerResponse).result()
+    assert client.api.list_autoscalers().result() == []

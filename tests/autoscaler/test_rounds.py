@@ -5,11 +5,10 @@ from collections import Counter
 
 import pytest
 
-from gcs.agent.link.link import Link, enroll, new_node_id
+from gcs.agent.link.link import Link, NoWork, enroll, new_node_id
 from gcs.autoscaler.config import load
 from gcs.autoscaler.controller import Autoscaler
 from gcs.autoscaler.providers import Instance, OutOfStock, Provider, State
-from gcs.testing.simulated import _Idle
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.autoscaler.test_cases import kind, on
@@ -23,7 +22,7 @@ class Cloud(Provider):
         self.machines, self.launches, self.nodes = {}, {}, {}
         self.stock, self.faults, self.before_listing = {}, [], lambda: None
         connection = Connection(client.api.target)
-        self.link = Link(connection, enroll(connection).result(), _Idle())
+        self.link = Link(connection, enroll(connection).result(), NoWork())
 
     def instances(self):
         self.before_listing()

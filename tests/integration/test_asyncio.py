@@ -206,3 +206,51 @@ def test_every_call_learns_that_the_client_is_closed(with_client):
         assert list(map(type, failures)) == [ClientClosed] * 3
 
     with_client(work)
+
+
+def test_a_wait_for_a_native_group_has_a_timeout(with_client):
+    async def work(client):
+        group = await client.placement_group([{"TPU": 1}])
+        with pytest.raises(TimeoutError, match="not placed within"):
+            await group.ray(0.01)
+
+    with_client(work)
+
+
+def test_work_in_a_listed_group_does_not_block_the_loop_while_the_daemon_is_away(
+    gcs_cluster, client
+):
+    gcs_cluster.add_node({"CPU": 2})
+    assert all(client.placement_group(ONE).wait() for _ in range(2))
+
+    async def main():
+        async with gcs_client.aio.connect(gcs_cluster.address, token=gcs_cluster.token) as own:
+            for_tasks, for_run = await own.list_placement_groups()
+            gcs_cluster.kill_daemon()
+            pool = for_tasks.executor()
+            task = asyncio.wrap_future(pool.submit(abs, -1))
+            run = asyncio.create_task(for_run.run(lambda: 2))
+            await asyncio.to_thread(eventually, lambda: own.api.outage)
+            await asyncio.to_thread(gcs_cluster.start_daemon)
+            async with pool:
+                assert (await task, await run) == (1, [2])
+
+    asyncio.run(main())
+
+
+def test_a_token_that_may_only_read_is_refused_work_in_a_listed_group(gcs_cluster, client):
+    client.placement_group(ONE)
+    token = client.create_token("reader", "read-only")
+    with pytest.raises(gcs_client.PermissionDenied, match="may not run work"):
+        gcs_cluster.client(token=token).list_placement_groups()[0].executor()
+
+    async def main():
+        async with gcs_client.aio.connect(gcs_cluster.address, token=token) as reader:
+            (group,) = await reader.list_placement_groups()
+            pool = group.executor()
+            failures = await outcomes(
+                asyncio.wrap_future(pool.submit(abs, -1)), pool.__aenter__(), group.run("true")
+            )
+            assert list(map(type, failures)) == [gcs_client.PermissionDenied] * 3
+
+    asyncio.run(main())

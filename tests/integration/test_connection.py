@@ -11,6 +11,7 @@ import pytest
 from gcs import rpc
 from gcs.server.auth.authority import Authority
 from gcs_client import Api, Unavailable
+from gcs_common.model.errors import ConnectionRefused
 from gcs_common.transport import calls
 from gcs_common.transport.calls import ClientCall
 from gcs_common.transport.target import Target
@@ -93,3 +94,9 @@ def test_a_write_is_not_repeated_by_a_process_that_slept_past_its_timeout(
         with pytest.raises(Unavailable):
             write.future.result(30)
     assert client.list_placement_groups() == []
+
+
+def test_a_port_that_refuses_has_an_error_of_its_own(gcs_cluster, client):
+    """It is known only by gRPC's wording, which a release of gRPC could change."""
+    gcs_cluster.kill_daemon()
+    eventually(lambda: isinstance(client.api.outage, ConnectionRefused))

@@ -337,8 +337,10 @@ def test_a_submitter_that_is_slow_to_take_its_turns_is_not_starved(place, marks,
     with group.executor() as near, group.executor() as far:
         far.submit(int).result()
         (route,) = far._dispatcher._routing.routes.values()
-        turn = route._turn
-        monkeypatch.setattr(route, "_turn", lambda *a: timers.call_later(0.3, lambda: turn(*a)))
+        turn = route._queue_changed
+        monkeypatch.setattr(
+            route, "_queue_changed", lambda *a: timers.call_later(0.3, lambda: turn(*a))
+        )
         for n in range(400):
             near.submit(step, n)
         marks.wait(0)

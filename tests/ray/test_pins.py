@@ -20,6 +20,6 @@ def test_an_inherited_group_that_ray_had_granted_is_confirmed_however_slow_ray_i
     with closing(Pins(native, lambda _: None)) as pins:
         answer = pins.hold(holding)
         pins.remove_orphans()
-        assert not pins.review({}).stuck
+        assert not pins.reconcile({}).stuck
         assert answer.done() and answer.exception() is None
     assert not native.create.called and not native.remove.called

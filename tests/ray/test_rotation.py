@@ -15,7 +15,7 @@ def gang(group_id="g", allowed=(0, 1, 2), **fields):
 def after(rotation, gangs, now, infeasible=(), booting=False):
     rotation.hear(infeasible, booting, now)
     rotation.update(gangs, now)
-    return {group_id: turn.index for group_id, turn in rotation.shown.items()}
+    return {group_id: entry.index for group_id, entry in rotation.shown.items()}
 
 
 def test_each_allowed_option_gets_its_turn_and_then_the_first_again():

@@ -13,7 +13,7 @@ from tests.simulation.timeline import Process
 
 
 class Agent:
-    """It is its link's `Holder`, and checks each instruction against what is safely on disk."""
+    """It handles its link's assignments, and checks each against what is safely on disk."""
 
     def __init__(self, simulation, port):
         self._simulation, self._random = simulation, simulation.random
@@ -98,7 +98,7 @@ class Agent:
             assert not ended & kept, "a node ended work whose end was not synced"
 
     def _beat(self):
-        self.link._show_life()
+        self.link._heartbeat()
         self.process.call_later(self.link._heartbeat_interval, self._beat)
 
 

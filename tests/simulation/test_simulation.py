@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gcs.agent.link import ledger as agent_ledger
+from gcs.agent.link import assignments as agent_ledger
 from gcs.core import trial
 from gcs.core.ledger import Ledger
 from gcs.core.lifecycle import Lifecycle

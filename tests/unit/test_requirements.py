@@ -84,8 +84,8 @@ def test_requirements_come_back_from_their_stored_form_unchanged():
 def test_a_tasks_index_and_size_must_hold_in_the_same_option():
     options = parse([{"CPU": 8}], fallback_options=[{"bundles": [{"CPU": 2}] * 4}]).options
     for any_bundle in (None, -1):
-        assert Needs.parse({"CPU": 8}, any_bundle).holding_options(options) == [0]
-    assert Needs.parse({"CPU": 2}, 3).holding_options(options) == [1]
+        assert Needs.parse({"CPU": 8}, any_bundle).fitting_options(options) == [0]
+    assert Needs.parse({"CPU": 2}, 3).fitting_options(options) == [1]
     for resources, index, cause in [
         ({"CPU": 8}, 3, "no option of the group holds"),
         ({"GPU": 1}, None, "no option of the group holds"),
@@ -93,7 +93,7 @@ def test_a_tasks_index_and_size_must_hold_in_the_same_option():
         ({"CPU": 1}, -2, "must be an index"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            Needs.parse(resources, index).holding_options(options)
+            Needs.parse(resources, index).fitting_options(options)
 
 
 def test_every_size_of_an_elastic_group_has_its_selector():

@@ -1,1 +1,1 @@
-"""Runs work in a group's bundles, by talking straight to its nodes."""
+"""The executor: runs tasks in a group's bundles, by talking straight to its nodes."""

@@ -12,13 +12,13 @@ from functools import partial
 from gcs_client.submission import Needs
 from gcs_client.work.routes import Attempt, Route
 from gcs_client.work.routing import Routing, has_room
-from gcs_client.work.tasks import Stage, Task
+from gcs_client.work.tasks import TaskFuture, TaskState
 from gcs_common.model.errors import GcsError, NodeLost, TryAgain, Unauthenticated
 from gcs_common.transport.retries import Backoff, Reminder
 from gcs_common.transport.trust import Token
 from gcs_common.work import timers
+from gcs_common.work.nodes import ANSWER_SECONDS, UNREACHABLE_SECONDS
 from gcs_common.work.pickling import PART_BYTES, Payload
-from gcs_common.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.work_pb2 import Ending
 
@@ -34,7 +34,7 @@ _CHECK_SECONDS = 1.0
 _FIRST_REPORT = 2.0
 
 
-class Dispatcher:
+class TaskDispatcher:
     """The working part of an executor. No call to the daemon is made for any task."""
 
     def __init__(
@@ -53,10 +53,10 @@ class Dispatcher:
         self._max_retries = max_retries
         self._explain = explain
         self._routing = Routing(self, view, token, needs)
-        self._verdicts = threading.Condition(self.lock)
+        self._answered = threading.Condition(self.lock)
         self._numbers = itertools.count()
-        self._tasks: set[Task] = set()
-        self._waiting: list[tuple[int, Task]] = []
+        self._tasks: set[TaskFuture] = set()
+        self._waiting: list[tuple[int, TaskFuture]] = []
         self._released: dict[Attempt, Exception] = {}
         """Attempts whose bundle was released, until the daemon's news says why."""
         self._seconds: dict[Hashable, float] = {}
@@ -69,12 +69,12 @@ class Dispatcher:
         self.token = token
         token.add_done_callback(self._start)
 
-    def submit(self, call: Payload | Exception, kind: Hashable) -> Task:
+    def submit(self, call: Payload | Exception, kind: Hashable) -> TaskFuture:
         """Take a pickled call, or the reason that it could not be pickled."""
         with self.lock:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            task = Task(next(self._numbers), kind, self._verdicts, self._forget)
+            task = TaskFuture(next(self._numbers), kind, self._answered, self._forget)
             self._tasks.add(task)
             if isinstance(call, Exception):
                 task.settle(error=call)
@@ -89,7 +89,7 @@ class Dispatcher:
             self._closed = True
             for task in list(self._tasks) if cancel else ():
                 task.unwanted = True
-                task.advance(task.stage)
+                task.advance(task.state)
             self._finish_if_idle()
 
     def abort(self, error: GcsError) -> None:
@@ -106,7 +106,7 @@ class Dispatcher:
         """Send waiting tasks, oldest first, for as long as there is room."""
         while self._waiting:
             task = self._waiting[0][1]
-            if task.stage is Stage.WAITING:
+            if task.state is TaskState.WAITING:
                 depth = self._depth(task)
                 route = only or self._routing.pick(depth)
                 if route is None or not has_room(route, depth):
@@ -120,13 +120,13 @@ class Dispatcher:
             self._stall.reset()
             timers.call_later(_CHECK_SECONDS, self._check)
 
-    def declined(self, task: Task) -> None:
+    def declined(self, task: TaskFuture) -> None:
         """See `Sender`."""
         self._seconds.pop(task.kind, None)
-        task.advance(Stage.WAITING)
+        task.advance(TaskState.WAITING)
         self._enqueue(task)
 
-    def returned(self, task: Task, result: object, seconds: float) -> None:
+    def returned(self, task: TaskFuture, result: object, seconds: float) -> None:
         """See `Sender`."""
         if len(self._seconds) > _KINDS:
             self._seconds.clear()
@@ -137,14 +137,14 @@ class Dispatcher:
     def failed(self, attempt: Attempt, error: Exception, ending: Ending | None) -> None:
         """See `Sender`."""
         task = attempt.task
-        task.advance(Stage.STARTED)
+        task.advance(TaskState.STARTED)
         if isinstance(error, TryAgain) and ending is not None:
             self._defer(task, error)
             return
         if ending is not None:
             self._routing.report_death(ending.rank, f"the task of rank {ending.rank} failed")
         else:
-            rank = attempt.site.claims[0].bundle_index
+            rank = attempt.node.claims[0].bundle_index
             self._routing.report_death(rank, f"the node of rank {rank} was lost")
         if ending and ending.kind == Ending.RELEASED and attempt.epoch == self._routing.epoch:
             self._released[attempt] = error
@@ -165,8 +165,8 @@ class Dispatcher:
         elif not self._view.fresh:
             timers.call_later(ANSWER_SECONDS, self._view.freshen)
 
-    def _enqueue(self, task: Task) -> None:
-        if task.stage is not Stage.WAITING:
+    def _enqueue(self, task: TaskFuture) -> None:
+        if task.state is not TaskState.WAITING:
             return
         if error := self._error or self._routing.refusal:
             if error is not self._error and error is not self._refusal_logged:
@@ -175,17 +175,17 @@ class Dispatcher:
             task.settle(error=error)
             return
         heapq.heappush(self._waiting, (task.number, task))
-        if self._waiting[0][1] is task or self._waiting[0][1].stage is not Stage.WAITING:
+        if self._waiting[0][1] is task or self._waiting[0][1].state is not TaskState.WAITING:
             self.fill()
 
-    def _depth(self, task: Task) -> int:
+    def _depth(self, task: TaskFuture) -> int:
         """How many such tasks each worker may be given at once."""
         if (seconds := self._seconds.get(task.kind)) is None:
             return 1
         ahead = min(_AHEAD_SECONDS / (seconds + 1e-9), PART_BYTES / task.call.size, _MOST_AHEAD)
         return max(int(ahead), 1)
 
-    def _retry(self, task: Task, error: Exception) -> None:
+    def _retry(self, task: TaskFuture, error: Exception) -> None:
         if isinstance(error, GcsError) and error.retryable and task.retries < self._max_retries:
             task.retries += 1
             task.submit_time = time.time()
@@ -193,7 +193,7 @@ class Dispatcher:
         else:
             task.settle(error=error)
 
-    def _defer(self, task: Task, error: TryAgain) -> None:
+    def _defer(self, task: TaskFuture, error: TryAgain) -> None:
         def enqueue() -> None:
             with self.lock:
                 self._enqueue(task)
@@ -202,7 +202,7 @@ class Dispatcher:
         task.deferrals += 1
         if task.deferrals % _DEFERRALS_PER_REPORT == 0:
             log.warning("a task has raised TryAgain %d times: %s", task.deferrals, error)
-        task.advance(Stage.WAITING)
+        task.advance(TaskState.WAITING)
         timers.call_later(delay, enqueue)
 
     def _resolve(self, attempt: Attempt) -> None:
@@ -271,11 +271,11 @@ class Dispatcher:
         for _, task in self._take_waiting():
             self._enqueue(task)
 
-    def _take_waiting(self) -> list[tuple[int, Task]]:
+    def _take_waiting(self) -> list[tuple[int, TaskFuture]]:
         waiting, self._waiting = self._waiting, []
         return waiting
 
-    def _forget(self, task: Task) -> None:
+    def _forget(self, task: TaskFuture) -> None:
         self._tasks.discard(task)
         self._finish_if_idle()
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from gcs_client.work.dispatch import Dispatcher
+from gcs_client.work.dispatch import TaskDispatcher
 from gcs_common.model.errors import GcsError, SerializationError
 from gcs_common.work import pickling, timers
 
@@ -20,7 +20,7 @@ _INTERRUPTIONS = (KeyboardInterrupt, asyncio.CancelledError)
 class Executor(futures.Executor):
     """Runs functions in a group's bundles. It is thread-safe, and serves `async with` too."""
 
-    def __init__(self, dispatcher: Dispatcher, follow: Callable[[], object]) -> None:
+    def __init__(self, dispatcher: TaskDispatcher, follow: Callable[[], object]) -> None:
         """`follow` keeps the group's record current, and raises in a forked process."""
         self._dispatcher, self._follow = dispatcher, follow
         weakref.finalize(self, timers.call_later, 0, dispatcher.close).atexit = False

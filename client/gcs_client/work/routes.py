@@ -7,20 +7,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
-from gcs_client.work.tasks import Stage, Task
+from gcs_client.work.tasks import TaskFuture, TaskState
 from gcs_client.work.uploads import Upload, split
-from gcs_common.model.errors import (
-    GcsError,
-    NodeLost,
-    SerializationError,
-    Unavailable,
-)
+from gcs_common.model.errors import GcsError, NodeLost, SerializationError, Unavailable
 from gcs_common.transport import retries
 from gcs_common.transport.calls import ClientCall, Stream
 from gcs_common.transport.trust import Token
-from gcs_common.work import endings, pickling, timers
-from gcs_common.work.agents import Line
-from gcs_common.work.sites import UNREACHABLE_SECONDS, Site
+from gcs_common.work import exits, pickling, timers
+from gcs_common.work.agents import SharedConnection
+from gcs_common.work.nodes import UNREACHABLE_SECONDS, NodeBundles
+from gcs_common.work.output import show_output
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending
 
@@ -35,10 +31,10 @@ class Sender(Protocol):
     def fill(self, route: "Route") -> None:
         """Learn that a route may have room."""
 
-    def declined(self, task: Task) -> None:
+    def declined(self, task: TaskFuture) -> None:
         """Take back a task that ran nothing."""
 
-    def returned(self, task: Task, result: object, seconds: float) -> None:
+    def returned(self, task: TaskFuture, result: object, seconds: float) -> None:
         """Take a result."""
 
     def failed(self, attempt: "Attempt", error: Exception, ending: Ending | None) -> None:
@@ -48,79 +44,82 @@ class Sender(Protocol):
 class Route:
     """A queue on a node, and the attempts that are out there. It connects on first use."""
 
-    def __init__(self, sender: Sender, site: Site, token: Token) -> None:
+    def __init__(self, sender: Sender, node: NodeBundles, token: Token) -> None:
         self.sender = sender
-        self.site = site
+        self.node = node
         self.slots: Sequence[tuple[int, ...]] = ()
         """For each task that the node can run at once, its bundle's tightness, in order."""
         self.attempts: dict[Attempt, int] = {}
         """Each with its call's id."""
-        self.has_turn = False
+        self.accepting = False
+        """Whether the node has invited tasks, and has declined none since."""
         self.trouble: GcsError | None = None
         """Why the node cannot be used, if it cannot."""
         self._token = token
-        self._line: Line | None = None
+        self._connection: SharedConnection | None = None
         self._terms = pb.OpenQueueRequest()
-        self._queue: _Queue | None = None
+        self._queue: _QueueStream | None = None
         self._queue_call = 0
         self._queue_id = secrets.token_hex(8)
 
-    def aim(self, site: Site, slots: Sequence[tuple[int, ...]], terms: pb.OpenQueueRequest) -> None:
+    def aim(
+        self, node: NodeBundles, slots: Sequence[tuple[int, ...]], terms: pb.OpenQueueRequest
+    ) -> None:
         """Send further tasks to these bundles, on terms that all routes share."""
         self.suspend()
-        self.site, self.slots, self._terms, self.has_turn = site, slots, terms, True
+        self.node, self.slots, self._terms, self.accepting = node, slots, terms, True
 
     def suspend(self) -> None:
         """Send no further tasks. Those that have started go on."""
-        if self._line is not None and self._queue is not None:
-            self._line.cancel(self._queue_call)
-        self._queue, self.slots, self.has_turn = None, (), False
+        if self._connection is not None and self._queue is not None:
+            self._connection.cancel(self._queue_call)
+        self._queue, self.slots, self.accepting = None, (), False
 
-    def send(self, task: Task, brief: bool, epoch: int) -> None:
+    def send(self, task: TaskFuture, brief: bool, epoch: int) -> None:
         """Make an attempt at a task, under the placement of this epoch."""
-        line = self._line = self._line or self.site.connect(self._token)
+        connection = self._connection = self._connection or self.node.connect(self._token)
         if self._queue is None:
-            self._open(line)
+            self._open(connection)
         request = pb.RunTaskRequest(
             queue_id=self._queue_id, brief=brief, submit_time=task.submit_time
         )
         rest = split(task.call, request)
         attempt = Attempt(self, task, request, epoch)
-        task.stage = Stage.SENT
-        self.attempts[attempt] = line.start(attempt)
+        task.state = TaskState.SENT
+        self.attempts[attempt] = connection.start(attempt)
         if rest:
-            Upload(line, request.upload_id, rest)
+            Upload(connection, request.upload_id, rest)
 
     def close(self, error: Exception) -> None:
         """Fail the attempts that are still out, which ends them on the node too."""
         self.suspend()
-        if (line := self._line) is not None:
-            attempts, self.attempts, self._line = self.attempts, {}, None
+        if (connection := self._connection) is not None:
+            attempts, self.attempts, self._connection = self.attempts, {}, None
             for attempt, call_id in attempts.items():
-                line.cancel(call_id)
+                connection.cancel(call_id)
                 attempt.give_up(error)
-            line.release()
+            connection.release()
 
-    def _open(self, line: Line) -> None:
-        opening = pb.OpenQueueRequest(queue_id=self._queue_id, bundles=self.site.claims)
+    def _open(self, connection: SharedConnection) -> None:
+        opening = pb.OpenQueueRequest(queue_id=self._queue_id, bundles=self.node.claims)
         opening.MergeFrom(self._terms)
-        self._queue = _Queue(self, opening)
-        self._queue_call = line.start(self._queue)
+        self._queue = _QueueStream(self, opening)
+        self._queue_call = connection.start(self._queue)
 
     def _recall(self, attempt: "Attempt", error: NodeLost) -> None:
         """Have the node end an attempt before it is given up, so that no task runs twice at once.
 
         The node may not know yet that the connection broke.
         """
-        if (line := self._line) is None:
+        if (connection := self._connection) is None:
             return
         if attempt.queue_id == self._queue_id:
             # Under a new id, nothing that is still on its way over the old connection can start.
             self._queue_id = secrets.token_hex(8)
             if self._queue is not None:
-                line.cancel(self._queue_call)
-                self._open(line)
-                self.has_turn = False
+                connection.cancel(self._queue_call)
+                self._open(connection)
+                self.accepting = False
         recall = Stream(
             pb.EndTasksRequest(queue_id=attempt.queue_id),
             pb.EndTasksResponse,
@@ -128,7 +127,7 @@ class Route:
             UNREACHABLE_SECONDS,
             on_end=partial(self._recalled, attempt, error),
         )
-        self.attempts[attempt] = line.start(recall)
+        self.attempts[attempt] = connection.start(recall)
 
     def _recalled(self, attempt: "Attempt", loss: NodeLost, error: GcsError | None) -> None:
         if error is not None and retries.while_server_lives(error):
@@ -139,19 +138,19 @@ class Route:
                 attempt.give_up(loss)
                 self.sender.fill(self)
 
-    def _turn(self, queue: "_Queue", trouble: GcsError | None) -> None:
+    def _queue_changed(self, queue: "_QueueStream", trouble: GcsError | None) -> None:
         with self.sender.lock:
             if queue is self._queue:
-                self.has_turn, self.trouble = trouble is None, trouble
+                self.accepting, self.trouble = trouble is None, trouble
                 self.sender.fill(self)
 
-    def _reopen(self, queue: "_Queue") -> None:
+    def _reopen(self, queue: "_QueueStream") -> None:
         with self.sender.lock:
-            if queue is self._queue and self._line is not None:
-                self._queue_call = self._line.start(queue)
+            if queue is self._queue and self._connection is not None:
+                self._queue_call = self._connection.start(queue)
 
 
-class _Queue(ClientCall[pb.OpenQueueResponse]):
+class _QueueStream(ClientCall[pb.OpenQueueResponse]):
     """Keeps the route's queue open, and so also finds out when a node is back."""
 
     def __init__(self, route: Route, request: pb.OpenQueueRequest) -> None:
@@ -159,23 +158,25 @@ class _Queue(ClientCall[pb.OpenQueueResponse]):
         self._route = route
 
     def received(self, response: pb.OpenQueueResponse) -> None:
-        self._route._turn(self, None)
+        self._route._queue_changed(self, None)
 
     def interrupted(self, error: GcsError) -> None:
-        self._route._turn(self, error)
+        self._route._queue_changed(self, error)
 
     def ended(self, error: GcsError | None) -> None:
-        self._route._turn(self, error or GcsError("the node closed the queue"))
+        self._route._queue_changed(self, error or GcsError("the node closed the queue"))
         timers.call_later(_REOPEN_SECONDS, lambda: self._route._reopen(self))
 
 
 class Attempt(ClientCall[pb.RunTaskResponse]):
     """One sending of a task."""
 
-    def __init__(self, route: Route, task: Task, request: pb.RunTaskRequest, epoch: int) -> None:
+    def __init__(
+        self, route: Route, task: TaskFuture, request: pb.RunTaskRequest, epoch: int
+    ) -> None:
         super().__init__(request, pb.RunTaskResponse)
         self.route = route
-        self.site = route.site
+        self.node = route.node
         self.queue = route._queue
         self.queue_id = request.queue_id
         self.task = task
@@ -186,18 +187,18 @@ class Attempt(ClientCall[pb.RunTaskResponse]):
         if response.HasField("ending"):
             self._conclude(response.ending)
         elif response.HasField("output"):
-            endings.show(response.output, "bundle")
+            show_output(response.output, "bundle")
         elif part := response.part:
             self._payload.write(part)
         else:
             with self.route.sender.lock:
                 if self in self.route.attempts:
-                    self.task.advance(Stage.STARTED)
+                    self.task.advance(TaskState.STARTED)
 
     def ended(self, error: GcsError | None) -> None:
         if error is None:
             return
-        route, lost = self.route, NodeLost(f"lost node {self.site.endpoint.node_id}: {error}")
+        route, lost = self.route, NodeLost(f"lost node {self.node.endpoint.node_id}: {error}")
         with route.sender.lock:
             if not route.attempts.pop(self, None):
                 return
@@ -206,7 +207,7 @@ class Attempt(ClientCall[pb.RunTaskResponse]):
                 return
             # A connection that cannot be made takes the queue with it, which says when it is back.
             if self.queue is route._queue and not self.sent:
-                route.has_turn = False
+                route.accepting = False
             self.give_up(lost)
 
     def give_up(self, error: Exception) -> None:
@@ -229,15 +230,15 @@ class Attempt(ClientCall[pb.RunTaskResponse]):
             except SerializationError as unreadable:
                 error = unreadable
         elif ending.kind != Ending.DECLINED:
-            origin = f"the task in bundle {ending.rank} on node {self.site.endpoint.node_id}"
+            origin = f"the task in bundle {ending.rank} on node {self.node.endpoint.node_id}"
             ending.payload = payload
-            error = endings.error_of(ending, origin)
+            error = exits.error_of(ending, origin)
         with route.sender.lock:
             if not route.attempts.pop(self, None):
                 return
             if ending.kind == Ending.DECLINED:
-                # A turn is owed only by the queue that declined, and that may have been replaced.
-                route.has_turn &= self.queue is not route._queue
+                # Only the queue that declined invites tasks again, and it may be gone.
+                route.accepting &= self.queue is not route._queue
                 route.sender.declined(self.task)
             elif error is None:
                 route.sender.returned(self.task, result, ending.seconds)

@@ -10,7 +10,14 @@ from gcs_common.model.errors import FailedPrecondition, GcsError, NodeLost
 from gcs_common.model.quantities import Resources, to_amounts
 from gcs_common.transport.trust import Token
 from gcs_common.work import shares, timers
-from gcs_common.work.sites import ANSWER_SECONDS, Site, current_folder, setting_of, sites_of
+from gcs_common.work.nodes import (
+    ANSWER_SECONDS,
+    NO_AGENTS,
+    NodeBundles,
+    bundles_by_node,
+    current_folder,
+    setting_of,
+)
 from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
@@ -31,10 +38,10 @@ class Routing:
         self._token = token
         self._needs = needs
         self._options = view.requirements.options
-        self._holding_options = needs.holding_options(self._options)
+        self._fitting_options = needs.fitting_options(self._options)
         self._cwd = current_folder()
         self._leaving: set[Route] = set()
-        self._barrier_host: Site | None = None
+        self._barrier_host: NodeBundles | None = None
         self._settled = False
 
     def follow(self, record: Record) -> None:
@@ -48,7 +55,7 @@ class Routing:
         for node_id, route in list(self.routes.items()):
             if node_id not in placed:
                 self._leave(self.routes.pop(node_id))
-            elif settled or not route.site.is_held(record):
+            elif settled or not route.node.is_held(record):
                 route.suspend()
         if settled:
             self._aim(record)
@@ -67,16 +74,16 @@ class Routing:
         """Why no node can be reached, if there are nodes and none can."""
         routes = [route for route in self.routes.values() if route.slots]
         if routes and all(route.trouble for route in routes):
-            return f"cannot reach node {routes[0].site.endpoint.node_id}: {routes[0].trouble}"
+            return f"cannot reach node {routes[0].node.endpoint.node_id}: {routes[0].trouble}"
         return None
 
     def report_death(self, rank: int, cause: str) -> None:
         """Tell the tasks' barrier that one of them will not come."""
         if self._barrier_host is not None and self._barrier_host.endpoint.address:
-            line = self._barrier_host.connect(self._token.result())
+            connection = self._barrier_host.connect(self._token.result())
             request = pb.BreakBarrierRequest(rank=rank, cause=cause, time=time.time())
-            line.call(request, pb.BreakBarrierResponse)
-            line.release()
+            connection.call(request, pb.BreakBarrierResponse)
+            connection.release()
 
     def close(self, error: Exception) -> None:
         """Give up every route, and fail the attempts on them."""
@@ -87,7 +94,7 @@ class Routing:
 
     def _aim(self, record: Record) -> None:
         option = self._options[record.active_option_index]
-        if record.active_option_index not in self._holding_options:
+        if record.active_option_index not in self._fitting_options:
             self.refusal = self._needs.infeasible(self._options, record.active_option_index)
             return
 
@@ -98,12 +105,10 @@ class Routing:
 
         index = self._needs.bundle_index
         indexes = range(len(option.bundles)) if index is None else [index]
-        sites = sites_of(record, [i for i in indexes if slots(option.bundles[i].resources)])
-        if sites and not any(site.endpoint.address for site in sites.values()):
-            self.refusal = FailedPrecondition(
-                "the group's nodes are simulated or belong to Ray, and run no tasks"
-            )
-        self._barrier_host = next(iter(sites_of(record, [0]).values()), None)
+        nodes = bundles_by_node(record, [i for i in indexes if slots(option.bundles[i].resources)])
+        if nodes and not any(node.endpoint.address for node in nodes.values()):
+            self.refusal = FailedPrecondition(NO_AGENTS)
+        self._barrier_host = next(iter(bundles_by_node(record, [0]).values()), None)
         terms = pb.OpenQueueRequest(
             resources=to_amounts(self._needs.resources),
             setting=setting_of(
@@ -111,13 +116,13 @@ class Routing:
             ),
             cwd=self._cwd,
         )
-        for node_id, site in sites.items():
-            if site.endpoint.address:
-                held = (option.bundles[claim.bundle_index].resources for claim in site.claims)
+        for node_id, node in nodes.items():
+            if node.endpoint.address:
+                held = (option.bundles[claim.bundle_index].resources for claim in node.claims)
                 route = self.routes.setdefault(
-                    node_id, Route(self._sender, site, self._token.result())
+                    node_id, Route(self._sender, node, self._token.result())
                 )
-                route.aim(site, sorted(slot for bundle in held for slot in slots(bundle)), terms)
+                route.aim(node, sorted(slot for bundle in held for slot in slots(bundle)), terms)
 
     def _leave(self, route: Route) -> None:
         """A node that is alive will say how each task ended, so give it a moment."""
@@ -125,7 +130,7 @@ class Routing:
         def close() -> None:
             with self._sender.lock:
                 self._leaving.discard(route)
-                route.close(NodeLost(f"lost node {route.site.endpoint.node_id}: it fell silent"))
+                route.close(NodeLost(f"lost node {route.node.endpoint.node_id}: it fell silent"))
 
         route.suspend()
         self._leaving.add(route)
@@ -134,4 +139,4 @@ class Routing:
 
 def has_room(route: Route, depth: int) -> bool:
     """Whether a route takes another task, if each slot may have `depth` of them."""
-    return route.has_turn and len(route.attempts) < len(route.slots) * depth
+    return route.accepting and len(route.attempts) < len(route.slots) * depth

@@ -7,13 +7,13 @@ from enum import Enum, auto
 from typing import Any
 
 from gcs_client.futures import UserFuture
+from gcs_common.work.nodes import ANSWER_SECONDS
 from gcs_common.work.pickling import Payload
-from gcs_common.work.sites import ANSWER_SECONDS
 
 _NOTHING = Payload()
 
 
-class Stage(Enum):
+class TaskState(Enum):
     """How far a task has got."""
 
     WAITING = auto()
@@ -23,8 +23,8 @@ class Stage(Enum):
     OVER = auto()
 
 
-class Task(UserFuture[Any]):
-    """Its fields are guarded by its dispatcher's lock, on which `verdicts` is a condition.
+class TaskFuture(UserFuture[Any]):
+    """Its fields are guarded by its dispatcher's lock, on which `answered` is a condition.
 
     The base class is never told that it runs, since a task that is declined or retried can be
     cancelled again.
@@ -34,48 +34,48 @@ class Task(UserFuture[Any]):
         self,
         number: int,
         kind: Hashable,
-        verdicts: threading.Condition,
-        on_over: Callable[["Task"], object],
+        answered: threading.Condition,
+        on_over: Callable[["TaskFuture"], object],
     ) -> None:
         super().__init__()
         self.number = number
         self.call = _NOTHING
         self.kind = kind
         """Tasks of one kind are expected to take about as long."""
-        self.stage = Stage.WAITING
+        self.state = TaskState.WAITING
         self.submit_time = time.time()
         self.retries = 0
         self.deferrals = 0
         self.unwanted = False
         """Whether to cancel it if a node declines it."""
-        self._verdicts = verdicts
+        self._answered = answered
         self._on_over = on_over
 
     def running(self) -> bool:
-        return self.stage in (Stage.SENT, Stage.STARTED)
+        return self.state in (TaskState.SENT, TaskState.STARTED)
 
     def cancel(self) -> bool:
         """Cancel the task unless it has started. That can take a word with its node to know."""
-        with self._verdicts:
+        with self._answered:
             self.unwanted = True
-            self._verdicts.wait_for(lambda: self.stage is not Stage.SENT, ANSWER_SECONDS)
+            self._answered.wait_for(lambda: self.state is not TaskState.SENT, ANSWER_SECONDS)
             self.unwanted = False
-            if self.stage is Stage.WAITING and super().cancel():
+            if self.state is TaskState.WAITING and super().cancel():
                 self.set_running_or_notify_cancel()
                 self._finish()
             return self.cancelled()
 
-    def advance(self, stage: Stage) -> None:
-        """Record a node's verdict."""
-        self.stage = stage
+    def advance(self, state: TaskState) -> None:
+        """Record a node's answer."""
+        self.state = state
         if self.unwanted:
-            if stage is Stage.WAITING:
+            if state is TaskState.WAITING:
                 self.cancel()
-            self._verdicts.notify_all()
+            self._answered.notify_all()
 
     def settle(self, result: object = None, error: BaseException | None = None) -> None:
         """Fulfil the future, unless it has been."""
-        if self.stage is not Stage.OVER:
+        if self.state is not TaskState.OVER:
             if error is None:
                 self.set_result(result)
             else:
@@ -84,5 +84,5 @@ class Task(UserFuture[Any]):
 
     def _finish(self) -> None:
         self.call = _NOTHING
-        self.advance(Stage.OVER)
+        self.advance(TaskState.OVER)
         self._on_over(self)

@@ -7,7 +7,7 @@ from threading import Lock
 
 from gcs_common.model.errors import ClientClosed, GcsError
 from gcs_common.transport.calls import Stream
-from gcs_common.work.agents import PARTS_IN_FLIGHT, Line, reuse_buffers
+from gcs_common.work.agents import PARTS_IN_FLIGHT, SharedConnection, reuse_buffers
 from gcs_common.work.pickling import PART_BYTES, Payload
 from gcs_protos.v1.task_service_pb2 import RunTaskRequest, SendPartRequest, SendPartResponse
 
@@ -26,9 +26,11 @@ def split(call: Payload, request: RunTaskRequest) -> list[bytes | memoryview]:
 class Upload:
     """Sends parts after their task. If one fails, the task's own call says why."""
 
-    def __init__(self, line: Line, upload_id: str, parts: list[bytes | memoryview]) -> None:
+    def __init__(
+        self, connection: SharedConnection, upload_id: str, parts: list[bytes | memoryview]
+    ) -> None:
         self._unsent = deque(parts)
-        self._line = line
+        self._connection = connection
         self._id = upload_id
         self._in_order = Lock()
         reuse_buffers()
@@ -38,7 +40,7 @@ class Upload:
     def _send_next(self) -> None:
         with self._in_order, suppress(IndexError, ClientClosed):
             request = SendPartRequest(upload_id=self._id, part=bytes(self._unsent.popleft()))
-            self._line.start(Stream(request, SendPartResponse, on_end=self._sent))
+            self._connection.start(Stream(request, SendPartResponse, on_end=self._sent))
 
     def _sent(self, error: GcsError | None) -> None:
         if error is None:

@@ -19,7 +19,7 @@ _SET = re.compile(r"in\s*\((.*)\)", re.DOTALL | re.IGNORECASE)
 _WORD_RULE = "must be letters and digits, with '-', '_' or '.' between them"
 
 
-class Term(NamedTuple):
+class SelectorTerm(NamedTuple):
     """One condition on a label: its value is among `values`, or if `negated` is not."""
 
     key: str
@@ -37,7 +37,7 @@ class Term(NamedTuple):
         return "!" * self.negated + (listed if len(self.values) == 1 else f"in({listed})")
 
 
-Selector = tuple[Term, ...]
+Selector = tuple[SelectorTerm, ...]
 """Terms that must all hold, sorted by key."""
 
 
@@ -72,7 +72,7 @@ def check_labels(labels: Mapping[str, str], place: str) -> None:
             check_value(value, f"{place}[{key!r}]")
 
 
-def _parse_term(key: str, expression: str, place: str) -> Term:
+def _parse_term(key: str, expression: str, place: str) -> SelectorTerm:
     place = f"{place}[{check_key(key, place)!r}]"
     expression = expression.strip()
     body = expression.removeprefix("!").lstrip()
@@ -84,4 +84,4 @@ def _parse_term(key: str, expression: str, place: str) -> Term:
     else:
         values = [body]
     checked = frozenset(check_value(value.strip(), place) for value in values)
-    return Term(key, checked, negated=expression.startswith("!"))
+    return SelectorTerm(key, checked, negated=expression.startswith("!"))

@@ -17,7 +17,7 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
         raise InvalidArgument(f"{place}: GPU is {fraction / UNIT:g}, but a node has whole devices")
     limits.check_count(gpus, limits.GPUS_PER_NODE, "GPUs", place)
     place = f"{prefix}resources_withheld"
-    withheld = parse_resources(spec.resources_withheld, place, limits.RESOURCES_PER_NODE)
+    external = parse_resources(spec.resources_withheld, place, limits.RESOURCES_PER_NODE)
     labels.check_labels(spec.labels, f"{prefix}labels")
     node_id = labels.check_value(spec.node_id, f"{prefix}node_id")
     if spec.labels.get(labels.NODE_ID, node_id) != node_id:
@@ -30,7 +30,7 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
         hostname=limits.check_name(spec.hostname, f"{prefix}hostname"),
         instance_id=limits.check_name(spec.instance_id, f"{prefix}instance_id"),
         node_type=limits.check_name(spec.node_type, f"{prefix}node_type"),
-        resources_withheld=to_amounts(withheld),
+        resources_withheld=to_amounts(external),
         whole_loss=spec.whole_loss,
         outlives_agent=spec.outlives_agent,
     )

@@ -1,1 +1,1 @@
-"""Connections to a daemon or an agent, the calls that they carry, and whom they trust."""
+"""Connections to a daemon or an agent, their calls and retries, and whom they trust."""

@@ -1,1 +1,1 @@
-"""How work is divided, encoded and launched."""
+"""How work is divided, encoded, launched and supervised, and what it learns of where it runs."""

@@ -42,7 +42,7 @@ _shared: dict[tuple[int, Target], _Shared] = {}
 _lock = threading.Lock()
 
 
-class Line:
+class SharedConnection:
     """One user's share of a `Connection`, which stays open a little longer for the next user."""
 
     def __init__(self, target: Target) -> None:

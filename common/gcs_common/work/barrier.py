@@ -13,7 +13,7 @@ from gcs_common.model.errors import (
     GcsError,
 )
 from gcs_common.transport.trust import Token
-from gcs_common.work.agents import Line, agent_target
+from gcs_common.work.agents import SharedConnection, agent_target
 from gcs_protos.v1.task_service_pb2 import EnterBarrierRequest, EnterBarrierResponse
 from gcs_protos.v1.work_pb2 import Roster
 
@@ -37,8 +37,10 @@ def enter(
         timeout=None if timeout is None else limits.check_seconds(timeout, "timeout"),
         report_interval=limits.check_seconds(log_interval, "log_interval"),
     )
-    line = Line(agent_target(Token.parse(roster.token), roster.agent_id, roster.address))
-    statuses, cause = line.stream(request, EnterBarrierResponse), None
+    connection = SharedConnection(
+        agent_target(Token.parse(roster.token), roster.agent_id, roster.address)
+    )
+    statuses, cause = connection.stream(request, EnterBarrierResponse), None
     try:
         for status in statuses:
             if status.state == status.PASSED:
@@ -52,7 +54,7 @@ def enter(
         cause = error
     finally:
         statuses.close()
-        line.release()
+        connection.release()
     raise BarrierBroken(f"the barrier is broken: lost rank 0's node {roster.node_ids[0]} ({cause})")
 
 

@@ -22,10 +22,12 @@ from gcs_common.model.errors import (
 )
 from gcs_common.transport.retries import Reminder
 from gcs_common.transport.trust import Token
-from gcs_common.work import endings, pickling
-from gcs_common.work.launch import Launch, Wake, succeeded
+from gcs_common.work import exits, pickling
+from gcs_common.work.exits import succeeded
+from gcs_common.work.launch import GangLaunch, Wake
+from gcs_common.work.nodes import ANSWER_SECONDS
+from gcs_common.work.output import show_output
 from gcs_common.work.runs import check_fits, ranks_of
-from gcs_common.work.sites import ANSWER_SECONDS
 from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -37,7 +39,7 @@ _POLL_SECONDS = 0.5
 _CLEANUP_SECONDS = 7.0
 
 
-class Observer:
+class RunObserver:
     """Follows a run. This one shows it in the submitter's own output and log."""
 
     def __init__(self, explain: Callable[[], object] = lambda: None) -> None:
@@ -61,17 +63,17 @@ class Observer:
     def news(self, node_id: str, news: pb.LaunchRanksResponse) -> None:
         """Take a node's output, on the connection's thread."""
         for output in news.output:
-            endings.show(output, "rank")
+            show_output(output, "rank")
 
     def ended(self, error: Exception | None) -> None:
         """Learn how the run ended, while its nodes still know."""
 
 
 class Interrupted(GcsError):
-    """`Gang.interrupt` was called."""
+    """`GangSupervisor.interrupt` was called."""
 
 
-class Gang:
+class GangSupervisor:
     """One run in one group. With `progress` it is detached: the ranks outlast this supervisor."""
 
     def __init__(
@@ -79,7 +81,7 @@ class Gang:
         view: GroupView,
         token: Token,
         spec: RunSpec,
-        observer: Observer,
+        observer: RunObserver,
         progress: RunProgress | None = None,
     ) -> None:
         self._view = view
@@ -90,7 +92,7 @@ class Gang:
         self._progress = progress or RunProgress(run_id=secrets.token_hex(8))
         self._wake: Wake = SimpleQueue()
         self._interrupted = threading.Event()
-        self._launch: Launch | None = None
+        self._launch: GangLaunch | None = None
 
     def run(self) -> list[Any]:
         """Block until the run has ended, and return each rank's result or exit code."""
@@ -161,7 +163,7 @@ class Gang:
         self._progress.restarts += 1
         self._observer.say(logging.WARNING, f"{loss}; restart {spent + 1} of {allowed} will follow")
 
-    def _begin(self, record: PlacementGroupTableData) -> Launch:
+    def _begin(self, record: PlacementGroupTableData) -> GangLaunch:
         progress, index = self._progress, record.active_option_index
         if not (ranks := ranks_of(self._spec, self._view.requirements.options[index])):
             raise InfeasibleOnActiveOption(
@@ -173,7 +175,7 @@ class Gang:
         shared = pb.LaunchRanksRequest(
             run_id=progress.run_id, launch=progress.launch, spec=self._spec, detached=self._detached
         )
-        launch = self._launch = Launch(
+        launch = self._launch = GangLaunch(
             record, self._token, ranks, shared, self._wake, self._observer.news
         )
         for part in launch.parts:
@@ -182,14 +184,14 @@ class Gang:
         self._observer.say(logging.INFO, f"{verb} on option {index} ({sizes})")
         return launch
 
-    def _follow(self, launch: Launch) -> None:
+    def _follow(self, launch: GangLaunch) -> None:
         reminder = Reminder()
         while not launch.step(self._view.record):
             # A restore voids every token, and must not cost the work that is under way.
             with suppress(Unauthenticated):
                 self._check()
             self._sleep()
-            stuck = (p for p in launch.parts if p.line and not p.over)
+            stuck = (p for p in launch.parts if p.connection and not p.over)
             part = next((p for p in stuck if p.trouble or not p.master_port), None)
             if part is None:
                 reminder.reset()
@@ -197,15 +199,15 @@ class Gang:
                 cause = part.trouble or "other work is using its bundles"
                 self._observer.say(logging.WARNING, f"waiting for node {part.node_id}: {cause}")
 
-    def _results(self, launch: Launch) -> list[Any]:
+    def _results(self, launch: GangLaunch) -> list[Any]:
         is_command = bool(self._spec.command)
         for ending in launch.endings.values():
             origin = launch.name(ending.rank)
             if ending.kind == Ending.EXITED and (ending.exit_code or not is_command):
-                message = f"{origin} {endings.describe_exit(ending.exit_code)}"
+                message = f"{origin} {exits.describe_exit(ending.exit_code)}"
                 raise RankFailed(message, ending.rank, ending.exit_code)
             if not succeeded(ending):
-                raise endings.error_of(ending, origin)
+                raise exits.error_of(ending, origin)
         by_rank = (ending for _, ending in sorted(launch.endings.items()))
         return [0 if is_command else pickling.load_result(ending.payload) for ending in by_rank]
 
@@ -259,10 +261,3 @@ class Gang:
 
     def _on_change(self) -> None:
         self._wake.put(None)
-
-
-def exit_code_of(error: Exception | None) -> int:
-    """The exit code that stands for the end of a run, as a shell would give it."""
-    if isinstance(error, RankFailed):
-        return error.exit_code if error.exit_code >= 0 else 128 - error.exit_code
-    return int(error is not None)

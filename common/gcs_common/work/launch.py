@@ -17,9 +17,17 @@ from gcs_common.model.errors import (
 from gcs_common.transport import retries
 from gcs_common.transport.calls import ClientCall
 from gcs_common.transport.trust import Token
-from gcs_common.work import endings
-from gcs_common.work.agents import Line
-from gcs_common.work.sites import ANSWER_SECONDS, UNREACHABLE_SECONDS, Site, setting_of, sites_of
+from gcs_common.work import exits
+from gcs_common.work.agents import SharedConnection
+from gcs_common.work.exits import succeeded
+from gcs_common.work.nodes import (
+    ANSWER_SECONDS,
+    NO_AGENTS,
+    UNREACHABLE_SECONDS,
+    NodeBundles,
+    bundles_by_node,
+    setting_of,
+)
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending
@@ -29,16 +37,18 @@ OnNews: TypeAlias = Callable[[str, pb.LaunchRanksResponse], object]
 """Takes a node's id and its news, on the connection's thread."""
 
 
-class Part(ClientCall[pb.LaunchRanksResponse]):
+class NodeRanks(ClientCall[pb.LaunchRanksResponse]):
     """One node's ranks. The connection's thread writes its fields, and then wakes the reader."""
 
     request: pb.LaunchRanksRequest
 
-    def __init__(self, launch: "Launch", site: Site, request: pb.LaunchRanksRequest) -> None:
+    def __init__(
+        self, launch: "GangLaunch", node: NodeBundles, request: pb.LaunchRanksRequest
+    ) -> None:
         super().__init__(request, pb.LaunchRanksResponse, retries.always)
-        self.site = site
-        self.node_id = site.endpoint.node_id
-        self.line: Line | None = None
+        self.node = node
+        self.node_id = node.endpoint.node_id
+        self.connection: SharedConnection | None = None
         self.call_id = 0
         self.master_port = 0
         self.over = False
@@ -71,18 +81,18 @@ class Part(ClientCall[pb.LaunchRanksResponse]):
 
     def check(self, record: PlacementGroupTableData, now: float) -> None:
         """Give up on a node that will not answer. A connection that returns loses nothing."""
-        if not self.site.is_held(record):
+        if not self.node.is_held(record):
             self.gone_since = min(self.gone_since, now)
             lost = self.trouble is not None or now - self.gone_since > ANSWER_SECONDS
         else:
             lost = not self.sent and now - self.troubled_since > UNREACHABLE_SECONDS
-        if lost and self.line is not None:
-            self.line.cancel(self.call_id)
+        if lost and self.connection is not None:
+            self.connection.cancel(self.call_id)
             self.error = NodeLost(f"lost node {self.node_id}: {self.trouble or 'it fell silent'}")
             self.over = True
 
 
-class Launch:
+class GangLaunch:
     """The first node is started alone: it picks rank 0's port, and keeps rival gangs out."""
 
     def __init__(
@@ -101,26 +111,24 @@ class Launch:
         """By rank, in the order in which they became known."""
         self.node_ids: list[str] = []
         """The node of each rank."""
-        self.parts: list[Part] = []
+        self.parts: list[NodeRanks] = []
         self._token = token
         self._shared = shared
         self._stopped = False
         self._reported: set[int] = set()
-        sites = sites_of(record, ranks).values()
-        for node_rank, site in enumerate(sites):
-            if not site.endpoint.address:
-                raise FailedPrecondition(
-                    "the group's nodes are simulated or belong to Ray, and run no tasks"
-                )
+        nodes = bundles_by_node(record, ranks).values()
+        for node_rank, node in enumerate(nodes):
+            if not node.endpoint.address:
+                raise FailedPrecondition(NO_AGENTS)
             request = pb.LaunchRanksRequest(
-                bundles=site.claims, first_rank=len(self.node_ids), node_rank=node_rank
+                bundles=node.claims, first_rank=len(self.node_ids), node_rank=node_rank
             )
-            self.parts.append(Part(self, site, request))
-            self.node_ids += [site.endpoint.node_id] * sum(
-                ranks[c.bundle_index] for c in site.claims
+            self.parts.append(NodeRanks(self, node, request))
+            self.node_ids += [node.endpoint.node_id] * sum(
+                ranks[c.bundle_index] for c in node.claims
             )
         self._scope = f"{shared.run_id}/{shared.launch}"
-        shared.epoch, shared.node_count = record.epoch, len(sites)
+        shared.epoch, shared.node_count = record.epoch, len(nodes)
         shared.setting.CopyFrom(setting_of(record, token, self._scope, self.node_ids))
 
     @property
@@ -135,7 +143,7 @@ class Launch:
         """Why ranks were lost through no fault of their own, if any were."""
         errors: list[Exception] = [part.error for part in self.parts if part.error]
         released = (e for e in list(self.endings.values()) if e.kind == Ending.RELEASED)
-        errors += [endings.error_of(e, self.name(e.rank)) for e in released if not e.gave_way]
+        errors += [exits.error_of(e, self.name(e.rank)) for e in released if not e.gave_way]
         return errors[0] if errors else None
 
     def name(self, rank: int) -> str:
@@ -146,12 +154,16 @@ class Launch:
         """Act on whatever has happened, and say whether every rank has ended."""
         first, now = self.parts[0], time.monotonic()
         for part in self.parts:
-            if part.line is None and not self._stopped and (part is first or first.master_port):
+            if (
+                part.connection is None
+                and not self._stopped
+                and (part is first or first.master_port)
+            ):
                 self._start(part, first.master_port)
-            if part.line is not None and not part.over:
+            if part.connection is not None and not part.over:
                 part.check(record, now)
         # Read before the endings, since a part is over only after its endings are in.
-        running = [part for part in self.parts if part.line is not None and not part.over]
+        running = [part for part in self.parts if part.connection is not None and not part.over]
         deaths = {p.request.first_rank: f"node {p.node_id} was lost" for p in self.parts if p.error}
         must_stop = bool(deaths)
         for rank, ending in list(self.endings.items()):
@@ -161,7 +173,7 @@ class Launch:
             self._report(deaths)
         if must_stop and not self._stopped:
             self.stop(urgent=False)
-        unstarted = not self._stopped and any(part.line is None for part in self.parts)
+        unstarted = not self._stopped and any(part.connection is None for part in self.parts)
         return not running and not unstarted
 
     def stop(self, urgent: bool) -> None:
@@ -173,36 +185,31 @@ class Launch:
         """Stop following, and if `forget`, see to it that no rank is left."""
         told = self._tell(pb.StopRanksRequest(forget=True)) if forget else []
         for part in self.parts:
-            if part.line is not None:
-                part.line.cancel(part.call_id)
-                part.line.release()
+            if part.connection is not None:
+                part.connection.cancel(part.call_id)
+                part.connection.release()
         futures.wait(told, ANSWER_SECONDS)
 
-    def _start(self, part: Part, master_port: int) -> None:
+    def _start(self, part: NodeRanks, master_port: int) -> None:
         part.request.MergeFrom(self._shared)
         part.request.master_port = master_port
-        part.line = part.site.connect(self._token)
-        part.call_id = part.line.start(part)
+        part.connection = part.node.connect(self._token)
+        part.call_id = part.connection.start(part)
 
     def _report(self, deaths: dict[int, str]) -> None:
         host = self.parts[0]
         for rank, cause in deaths.items():
-            if rank not in self._reported and host.line is not None and not host.error:
+            if rank not in self._reported and host.connection is not None and not host.error:
                 self._reported.add(rank)
                 request = pb.BreakBarrierRequest(scope=self._scope, rank=rank, cause=cause)
-                host.line.call(request, pb.BreakBarrierResponse)
+                host.connection.call(request, pb.BreakBarrierResponse)
 
     def _tell(self, request: pb.StopRanksRequest) -> list[futures.Future[pb.StopRanksResponse]]:
         """Returns the answers that can be expected."""
         request.run_id, request.launch = self._shared.run_id, self._shared.launch
         told = [
-            (part, part.line.call(request, pb.StopRanksResponse))
+            (part, part.connection.call(request, pb.StopRanksResponse))
             for part in self.parts
-            if part.line is not None
+            if part.connection is not None
         ]
         return [answer for part, answer in told if not part.error and not part.trouble]
-
-
-def succeeded(ending: Ending) -> bool:
-    """Whether a rank's function returned, or its command exited with 0."""
-    return ending.kind == Ending.RETURNED or (ending.kind == Ending.EXITED and not ending.exit_code)

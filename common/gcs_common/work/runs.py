@@ -10,7 +10,7 @@ from gcs_common.model.arguments import text
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.requirements import Option
 from gcs_common.work import pickling, shares
-from gcs_common.work.sites import current_folder
+from gcs_common.work.nodes import current_folder
 from gcs_protos.v1.work_pb2 import Folder, RunSpec
 
 Path: TypeAlias = str | os.PathLike[str]

@@ -1,4 +1,4 @@
-"""Runs short callbacks after a delay, all on one thread."""
+"""Runs callbacks on a background thread, at once or after a delay."""
 
 import heapq
 import itertools
@@ -18,15 +18,18 @@ _Timer: TypeAlias = tuple[float, int, Callable[[], object]]
 _order = itertools.count()
 
 
-def call_later(seconds: float, callback: Callable[[], object]) -> None:
-    """Run a callback that does not block. This takes no lock, so a finalizer may call it."""
-    _inbox(os.getpid()).put((time.monotonic() + seconds, next(_order), callback))
+def call_later(seconds: float, callback: Callable[[], object], thread: str = "gcs-timers") -> None:
+    """Run a callback on the thread of this name. It takes no lock, so a finalizer may call it.
+
+    A callback that may block needs a thread of its own kind, or it would delay the timers.
+    """
+    _inbox(os.getpid(), thread).put((time.monotonic() + seconds, next(_order), callback))
 
 
 @cache
-def _inbox(pid: int) -> SimpleQueue[_Timer]:
+def _inbox(pid: int, name: str) -> SimpleQueue[_Timer]:
     inbox: SimpleQueue[_Timer] = SimpleQueue()
-    threading.Thread(target=_run, args=[inbox], name="gcs-timers", daemon=True).start()
+    threading.Thread(target=_run, args=[inbox], name=name, daemon=True).start()
     return inbox
 
 
@@ -39,5 +42,5 @@ def _run(inbox: SimpleQueue[_Timer]) -> None:
         while due and due[0][0] <= time.monotonic():
             try:
                 heapq.heappop(due)[2]()
-            except Exception:
-                log.exception("a timer failed")
+            except BaseException:  # Even sys.exit() must leave this thread to later callbacks.
+                log.exception("a callback raised")

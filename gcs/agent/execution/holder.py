@@ -15,7 +15,7 @@ from gcs_protos.v1.work_pb2 import Ending
 
 
 class BundleHolder:
-    """The `Holder` of a real node.
+    """The `AssignmentHandler` of a real node.
 
     Until work arrives for a group, its assignment is only an entry in a table, made on the link's
     thread. After that the group has a `GroupRuntime`, which lives on the event loop.
@@ -36,7 +36,7 @@ class BundleHolder:
         self._emptied: Future[None] | None = None
 
     def hold(self, assignment: Holding) -> Future[None] | None:
-        """See `Holder`."""
+        """See `AssignmentHandler`."""
         group_id = assignment.placement_group_id
         with self._lock:
             previous = self._assignments.pop(group_id, None)
@@ -56,7 +56,7 @@ class BundleHolder:
         return asyncio.run_coroutine_threadsafe(self._change(assignment), self._loop)
 
     def vacate(self, assignment: Holding) -> Future[None] | None:
-        """See `Holder`."""
+        """See `AssignmentHandler`."""
         with self._lock:
             runtime = self._runtimes.get(assignment.placement_group_id)
         if runtime is None:

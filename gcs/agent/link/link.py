@@ -1,4 +1,4 @@
-"""An agent's line to the daemon: it registers nodes, follows their holdings, and answers."""
+"""An agent's link to the daemon: it registers nodes, follows their assignments, and answers."""
 
 import copy
 import secrets
@@ -11,7 +11,7 @@ from typing import Protocol
 
 import structlog
 
-from gcs.agent.link.ledger import Entry, Ledger
+from gcs.agent.link.assignments import AssignmentEntry, AssignmentTable
 from gcs_common.model.errors import (
     AlreadyExists,
     ClientClosed,
@@ -32,22 +32,31 @@ log = structlog.get_logger()
 _RETRY_INTERVAL = 1.0
 
 
-class Holder(Protocol):
+class AssignmentHandler(Protocol):
     """Whatever puts a node's bundles to use.
 
     Its methods are called one at a time, in order, from any thread, and must not block. Each
     returns None if it has finished, or else a future.
     """
 
-    def hold(self, holding: Holding) -> Future[None] | None:
+    def hold(self, assignment: Holding) -> Future[None] | None:
         """Hold exactly this for a group; no bundles means release. It may withdraw a notice.
 
-        Finish once the holding can be used, which is after the processes of any previous holder
-        have ended. A future that fails refuses the holding.
+        Finish once the assignment can be used, which is after the processes of any previous group
+        have ended. A future that fails refuses the assignment.
         """
 
-    def vacate(self, holding: Holding) -> Future[None] | None:
-        """Pass on the notice of a holding just held, and finish once none of its work runs."""
+    def vacate(self, assignment: Holding) -> Future[None] | None:
+        """Pass on the notice of an assignment just held, and finish once none of its work runs."""
+
+
+class NoWork:
+    """An `AssignmentHandler` with no work to start or end."""
+
+    def hold(self, assignment: Holding) -> None:
+        """Finish at once."""
+
+    vacate = hold
 
 
 def new_node_id() -> str:
@@ -67,7 +76,7 @@ class Link:
         self,
         connection: Connection,
         identity: pb.EnrollAgentResponse,
-        holder: Holder,
+        handler: AssignmentHandler,
         address: str = "",
         nodes: Sequence[NodeSpec] = (),
         held: Sequence[HoldingReport] = (),
@@ -75,18 +84,18 @@ class Link:
     ) -> None:
         """The last three are what an earlier process of the same agent has left behind."""
         self.attached: Future[None] = Future()
-        """Done once the holder has first been given all that the nodes should hold."""
+        """Done once the handler has first been given all that the nodes should hold."""
         self.displaced: Future[GcsError] = Future()
         """Done if another process turns out to stand for this agent, or for one of its nodes."""
         self.specs = {spec.node_id: spec for spec in nodes}
         """The nodes by their present ids. A node that is declared dead rejoins under a new one."""
         self._connection = connection
         self._identity = identity
-        self._holder = holder
+        self._handler = handler
         self._address = address
         self._lock = threading.RLock()
-        self._ledger = Ledger()
-        self._ledger.nodes.update({node_id: {} for node_id in self.specs})
+        self._assignments = AssignmentTable()
+        self._assignments.nodes.update({node_id: {} for node_id in self.specs})
         self._process_id = secrets.token_hex(8)
         self._inherited = held
         self.term = term
@@ -96,12 +105,12 @@ class Link:
         self._attachment: int | None = None
         """The id of its call."""
         self._until_synced: list[Future[None]] = [self.attached]
-        self._answers: list[Entry] | None = None
+        self._answers: list[AssignmentEntry] | None = None
         self._heartbeat_interval = _RETRY_INTERVAL
         self._closed = threading.Event()
         with self._lock:
             self._attach()
-        threading.Thread(target=self._beat, name="gcs-heartbeat", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="gcs-heartbeat", daemon=True).start()
 
     def add_nodes(self, specs: Sequence[NodeSpec]) -> Future[None]:
         """Offer nodes, or offer them anew. The future is done once the daemon has them."""
@@ -110,7 +119,7 @@ class Link:
         with self._lock:
             for spec in specs:
                 self.specs[spec.node_id] = spec
-                self._ledger.nodes.setdefault(spec.node_id, {})
+                self._assignments.nodes.setdefault(spec.node_id, {})
             return self._change(pb.ReportAgentRequest(added_nodes=specs))
 
     def retire_nodes(self, node_ids: Sequence[str]) -> Future[None]:
@@ -125,18 +134,18 @@ class Link:
         self._closed.set()
         self._connection.close()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(self._heartbeat_interval):
-            self._show_life()
+            self._heartbeat()
 
-    def _show_life(self) -> None:
+    def _heartbeat(self) -> None:
         with self._lock:
             if self._attachment is None:
                 self._attach()
         self._report(())
 
     def _attach(self) -> None:
-        self._ledger.reopen()
+        self._assignments.reopen()
         request = pb.AttachAgentRequest(
             agent_id=self._identity.agent_id,
             cluster_id=self._identity.cluster_id,
@@ -147,7 +156,7 @@ class Link:
             holdings=() if self.attached.done() else self._inherited,
         )
         if self._connection.target.token.secret == self._identity.return_secret:
-            request.holdings.extend(self._ledger.reports())
+            request.holdings.extend(self._assignments.reports())
         with suppress(ClientClosed):
             self._attachment = self._connection.start(_Attachment(self, request))
 
@@ -209,8 +218,8 @@ class Link:
             try:
                 for node_id in message.dead_node_ids:
                     self._rejoin(node_id)
-                for holding in self._ledger.instructions(message):
-                    self._take_up(holding)
+                for assignment in self._assignments.instructions(message):
+                    self._apply(assignment)
                 self._report(self._answers, unless_empty=True)
             finally:
                 self._answers = None
@@ -225,8 +234,8 @@ class Link:
         while self._until_synced:
             self._until_synced.pop().set_result(None)
 
-    def _take_up(self, holding: Holding) -> None:
-        entry, is_news = self._ledger.apply(holding)
+    def _apply(self, assignment: Holding) -> None:
+        entry, is_news = self._assignments.apply(assignment)
         if not is_news:
             self._answer(entry)
             return
@@ -240,21 +249,21 @@ class Link:
             entry.vacated = True
             self._answer(entry)
 
-        _when_done(self._holder.hold(holding), held)
-        if holding.HasField("notice"):
-            _when_done(self._holder.vacate(holding), vacated)
+        _when_done(self._handler.hold(assignment), held)
+        if assignment.HasField("notice"):
+            _when_done(self._handler.vacate(assignment), vacated)
 
-    def _answer(self, entry: Entry) -> None:
+    def _answer(self, entry: AssignmentEntry) -> None:
         with self._lock:
-            if entry.answer is None or not self._ledger.is_current(entry):
+            if entry.answer is None or not self._assignments.is_current(entry):
                 return
             if self._answers is None:
                 self._report([entry])
             else:
                 self._answers.append(entry)
 
-    def _report(self, entries: Sequence[Entry], unless_empty: bool = False) -> None:
-        """Answer, or just show life. A lost report is repeated after the next attachment."""
+    def _report(self, entries: Sequence[AssignmentEntry], unless_empty: bool = False) -> None:
+        """Answer, or just send a heartbeat. A lost report is repeated after the next attachment."""
         if entries or not unless_empty:
             reports = [entry.report() for entry in entries]
             request = pb.ReportAgentRequest(agent_id=self._identity.agent_id, holdings=reports)
@@ -262,7 +271,7 @@ class Link:
 
     def _release(self, node_id: str) -> list[Future[None] | None]:
         self.specs.pop(node_id, None)
-        return [self._holder.hold(release) for release in self._ledger.drop(node_id)]
+        return [self._handler.hold(release) for release in self._assignments.drop(node_id)]
 
     def _rejoin(self, node_id: str) -> None:
         if node_id not in self.specs:

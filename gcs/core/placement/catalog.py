@@ -8,7 +8,7 @@ import numpy as np
 
 from gcs.core.placement.arrays import Ints, Mask, remember
 from gcs.core.placement.node import NodeCapacity
-from gcs_common.model.labels import POOL, Term
+from gcs_common.model.labels import POOL, SelectorTerm
 
 _CACHED_LABELS = 64
 _CACHED_TERMS = 512
@@ -52,7 +52,7 @@ class Catalog:
         """For each label, the rows that have it and their values."""
         self._vacant: list[int] = []
         self._codes: dict[str, _Codes] = {}
-        self._masks: dict[Term, Mask] = {}
+        self._masks: dict[SelectorTerm, Mask] = {}
         self._domains: dict[tuple[str, ...], Domains] = {}
 
     def add(self, node_id: str, resources: Iterable[str], labels: Mapping[str, str]) -> int:
@@ -93,7 +93,7 @@ class Catalog:
         """The rows that have a label."""
         return self._coded(key).of_row > 0
 
-    def matching(self, term: Term) -> Mask:
+    def matching(self, term: SelectorTerm) -> Mask:
         """The rows that satisfy a term. The caller must not change the result."""
         if (mask := self._masks.get(term)) is not None:
             return mask
@@ -118,7 +118,7 @@ class Catalog:
         """The rows of a pool's nodes."""
         if pool is None:
             return ~self.labelled(POOL)
-        return self.matching(Term(POOL, frozenset([pool])))
+        return self.matching(SelectorTerm(POOL, frozenset([pool])))
 
     def domains(self, path: tuple[str, ...]) -> Domains:
         """Divide the rows by the last label of a path. Rack 1 of zone a is not rack 1 of zone b."""

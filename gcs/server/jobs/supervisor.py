@@ -12,7 +12,8 @@ from gcs.server.engine import clock
 from gcs.server.jobs.log import RunLog
 from gcs_common.model.errors import ClientClosed, GcsError
 from gcs_common.transport.trust import Token
-from gcs_common.work.gang import Gang, Observer, exit_code_of
+from gcs_common.work.exits import exit_code_of
+from gcs_common.work.gang import GangSupervisor, RunObserver
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.run_service_pb2 import RunLogEntry, RunResult
@@ -26,7 +27,7 @@ Save = Callable[[StoredRun, Callable[[], object]], object]
 """Stores a run from any thread, and calls back once that is durable."""
 
 
-class Supervisor(Observer):
+class Supervisor(RunObserver):
     """The ranks outlast it, and the next term's supervisor takes them up where they are."""
 
     def __init__(self, run: StoredRun, record: bytes, token: Token, path: Path, save: Save) -> None:
@@ -89,7 +90,7 @@ class Supervisor(Observer):
             run = StoredRun()
             run.CopyFrom(self._run)
             try:
-                Gang(self._view, token, run.spec, self, run.progress).run()
+                GangSupervisor(self._view, token, run.spec, self, run.progress).run()
             except GcsError:
                 pass  # `ended` has recorded it, unless the run goes on in the next term.
             except Exception:

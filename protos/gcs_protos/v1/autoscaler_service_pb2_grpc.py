@@ -62,7 +62,7 @@ class AutoscalerServiceServicer(object):
     """
 
     def GetPendingGangResourceRequests(self, request, context):
-        """Lists every waiting group of every namespace in rank order, with all of its options.
+        """Lists every waiting group of every namespace in queue order, with all of its options.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

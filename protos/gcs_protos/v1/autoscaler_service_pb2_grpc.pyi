@@ -133,7 +133,7 @@ class AutoscalerServiceStub(typing.Generic[_AutoscalerServiceGetPendingGangResou
     ], channel: grpc.aio.Channel) -> None: ...
 
     GetPendingGangResourceRequests: _AutoscalerServiceGetPendingGangResourceRequestsType
-    """Lists every waiting group of every namespace in rank order, with all of its options."""
+    """Lists every waiting group of every namespace in queue order, with all of its options."""
 
     PollCluster: _AutoscalerServicePollClusterType
     """Streams one view of all waiting groups and all nodes, taken at one moment, and then ends.
@@ -177,7 +177,7 @@ class AutoscalerServiceServicer(metaclass=abc.ABCMeta):
         request: gcs_protos.v1.autoscaler_service_pb2.GetPendingGangResourceRequestsRequest,
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.autoscaler_service_pb2.GetPendingGangResourceRequestsResponse, collections.abc.Awaitable[gcs_protos.v1.autoscaler_service_pb2.GetPendingGangResourceRequestsResponse]]:
-        """Lists every waiting group of every namespace in rank order, with all of its options."""
+        """Lists every waiting group of every namespace in queue order, with all of its options."""
 
     @abc.abstractmethod
     def PollCluster(

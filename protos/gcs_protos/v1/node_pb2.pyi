@@ -366,7 +366,9 @@ Global___HeldBundle: typing_extensions.TypeAlias = HeldBundle
 
 @typing.final
 class Holding(google.protobuf.message.Message):
-    """All that one node should hold for one group. It replaces any earlier holding of that pair."""
+    """An assignment: all that one node should hold for one group. It replaces any earlier one of that
+    pair.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -396,7 +398,7 @@ class Holding(google.protobuf.message.Message):
 
     @property
     def notice(self) -> gcs_protos.v1.group_pb2.Notice:
-        """Present while running work should stop. A later holding without it withdraws the notice."""
+        """Present while running work should stop. A later assignment without it withdraws the notice."""
 
     def __init__(
         self,
@@ -417,7 +419,7 @@ Global___Holding: typing_extensions.TypeAlias = Holding
 
 @typing.final
 class HoldingReport(google.protobuf.message.Message):
-    """A node's answer about a holding."""
+    """A node's answer about an assignment."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -429,11 +431,11 @@ class HoldingReport(google.protobuf.message.Message):
     node_id: builtins.str
     """The node that answers."""
     placement_group_id: builtins.str
-    """The group of the holding."""
+    """The group of the assignment."""
     epoch: builtins.int
-    """The epoch of the holding."""
+    """The epoch of the assignment."""
     refusal: builtins.str
-    """Empty confirms the holding. Otherwise, why the node refuses it."""
+    """Empty confirms the assignment. Otherwise, why the node refuses it."""
     vacated_notice_id: builtins.int
     """If not 0, the notice under which all of the group's work on this node has ended."""
     def __init__(

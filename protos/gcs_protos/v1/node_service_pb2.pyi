@@ -143,7 +143,7 @@ class AttachAgentResponse(google.protobuf.message.Message):
     TERM_FIELD_NUMBER: builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
     synced: builtins.bool
-    """Set on the message that completes the opening list of holdings. Release whatever was not
+    """Set on the message that completes the opening list of assignments. Release whatever was not
     in that list.
     """
     term: builtins.int

@@ -95,7 +95,7 @@ class NodeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportAgent(self, request, context):
-        """Answers holdings, and adds or retires nodes. An empty report is the agent's heartbeat.
+        """Answers assignments, and adds or retires nodes. An empty report is the agent's heartbeat.
         FAILED_PRECONDITION means that the agent is not attached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

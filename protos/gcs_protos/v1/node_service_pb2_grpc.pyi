@@ -195,7 +195,7 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
     """
 
     ReportAgent: _NodeServiceReportAgentType
-    """Answers holdings, and adds or retires nodes. An empty report is the agent's heartbeat.
+    """Answers assignments, and adds or retires nodes. An empty report is the agent's heartbeat.
     FAILED_PRECONDITION means that the agent is not attached.
     """
 
@@ -268,7 +268,7 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         request: gcs_protos.v1.node_service_pb2.ReportAgentRequest,
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.node_service_pb2.ReportAgentResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.ReportAgentResponse]]:
-        """Answers holdings, and adds or retires nodes. An empty report is the agent's heartbeat.
+        """Answers assignments, and adds or retires nodes. An empty report is the agent's heartbeat.
         FAILED_PRECONDITION means that the agent is not attached.
         """
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gcs_common.transport.trust import Token
-from gcs_common.work.agents import Line, agent_target
+from gcs_common.work.agents import SharedConnection, agent_target
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import BundleClaim, Folder, Roster, Setting
 
@@ -17,18 +17,19 @@ ANSWER_SECONDS = 2.0
 """How long the daemon's news and a node's answer about the same event may be apart."""
 UNREACHABLE_SECONDS = 30.0
 """How long work waits for a node that the daemon calls alive, which is longer than it can err."""
+NO_AGENTS = "the group's nodes are simulated or belong to Ray, and run no tasks"
 
 
 @dataclass
-class Site:
+class NodeBundles:
     """A node, and some of the group's bundles on it."""
 
     endpoint: NodeEndpoint
     claims: list[BundleClaim] = field(default_factory=list)
 
-    def connect(self, token: Token) -> Line:
-        """A line to the node's agent."""
-        return Line(agent_target(token, self.endpoint.agent_id, self.endpoint.address))
+    def connect(self, token: Token) -> SharedConnection:
+        """A connection to the node's agent."""
+        return SharedConnection(agent_target(token, self.endpoint.agent_id, self.endpoint.address))
 
     def is_held(self, record: PlacementGroupTableData) -> bool:
         """Whether all of these bundles still stand."""
@@ -41,15 +42,17 @@ class Site:
         )
 
 
-def sites_of(record: PlacementGroupTableData, indexes: Collection[int]) -> dict[str, Site]:
+def bundles_by_node(
+    record: PlacementGroupTableData, indexes: Collection[int]
+) -> dict[str, NodeBundles]:
     """The nodes of these bundles, by id and in order. Lost bundles are left out."""
     endpoints = {endpoint.node_id: endpoint for endpoint in record.endpoints}
-    sites: dict[str, Site] = {}
+    nodes: dict[str, NodeBundles] = {}
     for index in indexes:
         if node_id := record.bundles[index].node_id:
             claim = BundleClaim(bundle_index=index, epoch=record.grants[index].epoch)
-            sites.setdefault(node_id, Site(endpoints[node_id])).claims.append(claim)
-    return sites
+            nodes.setdefault(node_id, NodeBundles(endpoints[node_id])).claims.append(claim)
+    return nodes
 
 
 def setting_of(

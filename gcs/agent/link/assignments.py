@@ -8,31 +8,31 @@ from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
 
 @dataclass(slots=True)
-class Entry:
-    """A holding, and how far the node has got with it."""
+class AssignmentEntry:
+    """An assignment, and how far the node has got with it."""
 
-    holding: Holding
+    assignment: Holding
     answer: str | None = None
-    """None while it is being taken up; then empty for a confirmation, or why it was refused."""
+    """None while it is being applied; then empty for a confirmation, or why it was refused."""
     vacated: bool = False
 
     def report(self) -> HoldingReport:
         """What to tell the daemon, once there is an answer."""
-        holding = self.holding
+        assignment = self.assignment
         return HoldingReport(
-            node_id=holding.node_id,
-            placement_group_id=holding.placement_group_id,
-            epoch=holding.epoch,
+            node_id=assignment.node_id,
+            placement_group_id=assignment.placement_group_id,
+            epoch=assignment.epoch,
             refusal=self.answer or "",
-            vacated_notice_id=holding.notice.notice_id if self.vacated else 0,
+            vacated_notice_id=assignment.notice.notice_id if self.vacated else 0,
         )
 
 
-class Ledger:
-    """The holdings of some nodes, by node and then by group."""
+class AssignmentTable:
+    """The assignments of some nodes, by node and then by group."""
 
     def __init__(self) -> None:
-        self.nodes: dict[str, dict[str, Entry]] = {}
+        self.nodes: dict[str, dict[str, AssignmentEntry]] = {}
         self._opening: list[Holding] | None = []
 
     def reopen(self) -> None:
@@ -40,12 +40,12 @@ class Ledger:
         self._opening = []
 
     def instructions(self, message: AttachAgentResponse) -> list[Holding]:
-        """The holdings to `apply`, in order, for a message from the daemon.
+        """The assignments to `apply`, in order, for a message from the daemon.
 
         The opening list takes effect only when it is whole, and then releases come first, so that
-        no capacity is taken up while its previous holder still has it.
+        no capacity is used while its previous group still has it.
         """
-        given = [holding for holding in message.holdings if holding.node_id in self.nodes]
+        given = [assignment for assignment in message.holdings if assignment.node_id in self.nodes]
         if self._opening is None:
             return given
         self._opening += given
@@ -54,25 +54,25 @@ class Ledger:
         wanted = {(h.node_id, h.placement_group_id): h for h in self._opening}
         self._opening = None
         shrunk = (_kept(held, wanted.get(key)) for key, held in self._held())
-        return [*(holding for holding in shrunk if holding is not None), *wanted.values()]
+        return [*(assignment for assignment in shrunk if assignment is not None), *wanted.values()]
 
-    def apply(self, holding: Holding) -> tuple[Entry, bool]:
-        """Record a holding. Returns its entry, and whether that is news."""
-        held = self.nodes.get(holding.node_id, {})
-        known = held.get(holding.placement_group_id)
-        if known is not None and known.holding == holding:
+    def apply(self, assignment: Holding) -> tuple[AssignmentEntry, bool]:
+        """Record an assignment. Returns its entry, and whether that is news."""
+        held = self.nodes.get(assignment.node_id, {})
+        known = held.get(assignment.placement_group_id)
+        if known is not None and known.assignment == assignment:
             return known, False
-        entry = Entry(holding)
-        if holding.bundles:
-            held[holding.placement_group_id] = entry
+        entry = AssignmentEntry(assignment)
+        if assignment.bundles:
+            held[assignment.placement_group_id] = entry
         elif known is not None:
-            del held[holding.placement_group_id]
-        return entry, known is not None or bool(holding.bundles)
+            del held[assignment.placement_group_id]
+        return entry, known is not None or bool(assignment.bundles)
 
-    def is_current(self, entry: Entry) -> bool:
+    def is_current(self, entry: AssignmentEntry) -> bool:
         """Whether an entry is still what its node should hold."""
-        holding = entry.holding
-        return self.nodes.get(holding.node_id, {}).get(holding.placement_group_id) is entry
+        assignment = entry.assignment
+        return self.nodes.get(assignment.node_id, {}).get(assignment.placement_group_id) is entry
 
     def reports(self) -> list[HoldingReport]:
         """All that the nodes hold."""
@@ -86,7 +86,7 @@ class Ledger:
     def _held(self) -> Iterator[tuple[tuple[str, str], Holding]]:
         for node_id, held in self.nodes.items():
             for group_id, entry in held.items():
-                yield (node_id, group_id), entry.holding
+                yield (node_id, group_id), entry.assignment
 
 
 def _kept(held: Holding, wanted: Holding | None) -> Holding | None:

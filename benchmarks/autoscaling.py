@@ -16,7 +16,7 @@ from benchmarks.harness import Form, Row, seconds
 from benchmarks.ray_cluster import ray_environment
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import plan
-from gcs.core import NewGroup, Scheduler, Settings
+from gcs.core import GroupSpec, Scheduler, SchedulerSettings
 from gcs.testing import LocalCluster
 from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.nodes import parse_node
@@ -54,16 +54,16 @@ def measure(form: Form) -> Iterator[Row]:
 
 def waiting(gangs: int, nodes: int, seed: int) -> PollClusterResponse:
     """The view of a cluster that is so full that this many gangs wait."""
-    rng, scheduler = random.Random(seed), Scheduler(Settings(), 0)
+    rng, scheduler = random.Random(seed), Scheduler(SchedulerSettings(), 0)
     for number in range(nodes):
         offer = OFFERS[number % len(OFFERS)]
         spec = NodeSpec(node_id=f"n{number}", resources=offer.resources, labels=offer.labels)
         spec.node_type = offer.name
         scheduler.add_node(parse_node(spec))
     while len(demand := scheduler.demand(0)) < gangs:
-        first = len(scheduler.groups)
+        first = len(list(scheduler.specs()))
         numbers = range(first, first + gangs - len(demand))
-        scheduler.create([NewGroup(f"g{n}", n, "", "default", "", _gang(rng)) for n in numbers])
+        scheduler.create([GroupSpec(f"g{n}", n, "", "default", "", _gang(rng)) for n in numbers])
         while scheduler.step().busy:
             pass
     return PollClusterResponse(

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import trace
-from gcs.core import NewGroup, Scheduler, Settings
+from gcs.core import GroupSpec, Scheduler, SchedulerSettings
 from gcs_common.model.labels import ACCELERATOR_TYPE, parse_selector
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.requirements import Requirements, parse_requirements
@@ -99,7 +99,7 @@ def replay(
     nodes: Sequence[NodeSpec], pods: Sequence[trace.Pod], patience: float | None, slowdown: float
 ) -> list[Run]:
     """Run every pod to its end. Nodes confirm their bundles at once."""
-    scheduler = Scheduler(Settings(), 0.0)
+    scheduler = Scheduler(SchedulerSettings(), 0.0)
     for sequence, spec in enumerate(nodes):
         node = parse_node(spec)
         node.sequence = sequence
@@ -119,7 +119,7 @@ def replay(
                 scheduler.remove(str(number), "finished")
             else:
                 asked = requirements(pods[number], patience)
-                scheduler.create([NewGroup(str(number), number, "", "default", "", asked)])
+                scheduler.create([GroupSpec(str(number), number, "", "default", "", asked)])
         for number, option_index in _place(scheduler):
             pod = pods[number]
             end = now + (pod.deleted - pod.created) * (slowdown if option_index else 1)
@@ -135,7 +135,7 @@ def _place(scheduler: Scheduler) -> list[tuple[int, int]]:
     while busy:
         decisions = scheduler.step()
         busy = decisions.busy
-        for holding in decisions.holdings:
+        for holding in decisions.assignments:
             if holding.bundles:
                 busy, group_id = True, holding.placement_group_id
                 placed.append((int(group_id), holding.option_index))

@@ -1,28 +1,56 @@
-"""The events and reads that the daemon calls."""
+"""The events and reads that the daemon calls. Only values and messages cross this boundary."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from gcs.core import history
-from gcs.core.demand import Demand
-from gcs.core.dispatch import Dispatcher
-from gcs.core.explain import Explainer
-from gcs.core.group import LAST_OF_PRIORITY, Group, NewGroup
-from gcs.core.ledger import Decisions, Ledger, holding_of
-from gcs.core.lifecycle import Lifecycle
-from gcs.core.moves import Moves
-from gcs.core.node import Node
-from gcs.core.queue import Queue
-from gcs.core.reports import Reports
-from gcs.core.restore import restore
-from gcs.core.settings import Settings
-from gcs.core.starvation import Holds
-from gcs.core.survey import Survey
-from gcs.core.wants import want_of
+from gcs.core.cycle import Cycle
+from gcs.core.lifecycle.reports import AutoscalerReports
+from gcs.core.lifecycle.restore import restore
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.priority import PriorityPolicy
+from gcs.core.queue.requests import request_of
+from gcs.core.settings import SchedulerSettings
+from gcs.core.slicing import Sliced
+from gcs.core.state import node_transitions, records, transitions
+from gcs.core.state.cluster import Changes, ClusterState
+from gcs.core.state.events import Event
+from gcs.core.state.group import Group, GroupStatus
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.reservations import Purpose
+from gcs.core.state.spec import GroupSpec, Phase
+from gcs.core.views import history
+from gcs.core.views.demand import DemandView
+from gcs.core.views.explain import Explainer
+from gcs.core.views.nodes import NodeView
+from gcs.core.views.statistics import Statistics, take_statistics
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
 from gcs_common.model.requirements import Requirements
-from gcs_protos.v1 import node_pb2
 from gcs_protos.v1.explanation_pb2 import Explanation
-from gcs_protos.v1.history_pb2 import GroupEvent
+from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
+
+
+class GroupChange(NamedTuple):
+    """A group that has changed. The scheduler has forgotten one that is REMOVED."""
+
+    spec: GroupSpec
+    phase: Phase
+    record: bytes
+    events: Sequence[Event]
+
+
+class Decisions(NamedTuple):
+    """All that has changed since the last step. Store the records, then send the assignments."""
+
+    groups: list[GroupChange]
+    nodes: list[Node]
+    """The record of each node that joined, died, or was drained or undrained."""
+    assignments: list[Holding]
+    """In an order in which no node is ever asked to hold more than it has."""
+    sync: bool
+    """False if the only changes follow from confirmations, which nodes would repeat."""
+    busy: bool
+    """Whether more scheduling is due at once."""
 
 
 class Scheduler:
@@ -33,262 +61,217 @@ class Scheduler:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SchedulerSettings,
         now: float,
         groups: Iterable[bytes] = (),
         nodes: Iterable[bytes] = (),
+        policy: Callable[[ClusterState], SchedulingPolicy] = PriorityPolicy,
     ) -> None:
-        self._ledger = ledger = Ledger(settings, now)
-        self._moves = Moves(ledger)
-        self._holds = Holds(ledger)
-        self._queue = Queue(ledger, self._holds)
-        self._lifecycle = Lifecycle(ledger, self._moves, self._queue)
-        self._dispatcher = Dispatcher(
-            ledger, self._lifecycle, self._moves, self._queue, self._holds
-        )
-        self._demand = Demand(ledger)
-        self.reports = Reports(ledger)
-        self.survey = Survey(ledger)
+        self._state = state = ClusterState(settings, now)
+        self._policy = policy(state)
+        self._cycle = cycle = Cycle(state, self._policy)
+        self._demand = DemandView(state)
+        self.reports = AutoscalerReports(state)
+        self.nodes = NodeView(state)
         self._stalled = False
 
-        restore(ledger, self._moves, groups, nodes)
-        self._names = {(g.namespace, g.name): g for g in ledger.groups.values() if g.name}
-        while ledger.stale:
-            self._lifecycle.review(ledger.stale.popleft())
-        self._queue.line_up_all()
-        if ledger.nodes:
-            ledger.returning.update(ledger.nodes.values())
-            self._expect_nodes()
+        restore(state, groups, nodes)
+        while state.dirty:
+            cycle.reconciler.reconcile(next(iter(state.dirty)))
+        # No node is usable yet, so every attempt would fail.
+        cycle.queue.active.clear()
+        for request in [request for request in cycle.queue if request.ready]:
+            cycle.feasibility.recheck(waiting := cycle.queue.park(request))
+            transitions.answer(state, request.group, waiting.infeasible)
+        if state.nodes:
+            state.returning.update(state.nodes.values())
+            node_transitions.expect_return(state)
 
     # The clock
 
     def advance(self, now: float) -> None:
         """Set the time. Timers that are due fire in the next step, after the events before it."""
-        self._ledger.clock.now = max(now, self._ledger.clock.now)
+        self._state.clock.now = max(now, self._state.clock.now)
 
     @property
     def wake_at(self) -> float | None:
         """When to call `advance` and `step` even if there is no event."""
-        return self._ledger.clock.earliest()
+        return self._state.clock.earliest()
 
     def excuse_stall(self) -> None:
-        """The daemon was frozen: outstanding confirmations get their full time again."""
+        """The daemon was frozen, or slow to load: nodes get their full time to answer again."""
         self._stalled = True
 
     def step(self) -> Decisions:
         """Do one bounded slice of scheduling, and hand over all that has changed."""
-        ledger = self._ledger
+        state, now = self._state, self._state.clock.now
         if self._stalled:
             self._stalled = False
-            self._lifecycle.excused_until = ledger.clock.now + ledger.settings.assignment_timeout
-            if ledger.returning:
-                self._expect_nodes()
-        return ledger.decisions(self._dispatcher.run())
+            self._cycle.reconciler.excused_until = now + state.settings.assignment_timeout
+            if state.returning:
+                node_transitions.expect_return(state)
+        busy = self._cycle.step()
+        changes, state.changes = state.changes, Changes()
+        groups = []
+        for group, events in changes.groups.items():
+            group.history = history.extend(group.history, group.spec, events, now)
+            record = records.encode_group(group)
+            groups.append(GroupChange(group.spec, group.status.phase, record, events))
+        nodes = [records.node_record(state, node) for node in changes.nodes]
+        return Decisions(groups, nodes, changes.assignments, changes.must_sync, busy)
 
-    # Events about groups
+    # Events about groups. A change is reconciled at once, so that the reply shows its effect.
 
-    def create(self, new: Sequence[NewGroup]) -> list[Group]:
+    def create(self, specs: Sequence[GroupSpec]) -> None:
         """Add all of the groups, or none if a name is taken."""
-        ledger = self._ledger
-        groups = [Group(request, ledger.clock.now) for request in new]
-        names: dict[tuple[str, str], Group] = {}
-        for group in groups:
-            key = (group.namespace, group.name)
-            if group.name and (key in self._names or names.setdefault(key, group) is not group):
+        names = set()
+        for key in [(spec.namespace, spec.name) for spec in specs if spec.name]:
+            if key in self._state.names or key in names:
                 raise AlreadyExists(
-                    f"name: {quote(group.name)} is taken in the namespace {quote(group.namespace)}"
+                    f"name: {quote(key[1])} is taken in the namespace {quote(key[0])}"
                 )
-        self._names.update(names)
-        for group in groups:
-            ledger.groups[group.id] = group
-            ledger.cluster.observe(group.requirements.options[0])
-            ledger.save(group)
-            ledger.revisit(group)
-        self._dispatcher.unanswered.extend(groups)
-        return groups
+            names.add(key)
+        for spec in specs:
+            transitions.create(self._state, spec)
 
     def remove(self, group_id: str, cause: str) -> None:
         """Free a group's bundles at once, and forget it. An unknown id is ignored."""
-        if group := self._ledger.groups.pop(group_id, None):
-            if group.name:
-                del self._names[group.namespace, group.name]
-            group.removal_cause = cause
-            history.note(group, self._ledger.clock.now, GroupEvent.REMOVED)
-            self._ledger.release(group)
-            self._update(group)
+        if group := self._state.groups.get(group_id):
+            transitions.remove(self._state, group, cause)
+            self._cycle.reconciler.reconcile(group)
 
     def pause(self, group_id: str, by: str = "") -> None:
         """Give a group's work notice, then free its bundles and keep its request."""
-        group = self._group(group_id)
-        if not group.pause_requested:
-            group.pause_requested = True
-            history.note(group, self._ledger.clock.now, GroupEvent.PAUSED, by and f"by {by}")
-            self._update(group)
+        if not (group := self._group(group_id)).status.pause_requested:
+            transitions.pause(self._state, group, by)
+            self._cycle.reconciler.reconcile(group)
 
     def resume(self, group_id: str, by: str = "") -> None:
         """Undo a pause. A group that has given up its bundles starts again as if it were new."""
-        group = self._group(group_id)
-        if group.pause_requested:
-            group.pause_requested = False
-            history.note(group, self._ledger.clock.now, GroupEvent.RESUMED, by and f"by {by}")
-            if group.placement is None:
-                group.answered = group.displaced = False
-                self._dispatcher.unanswered.append(group)
-                group.waiting_since = group.patient_since = self._ledger.clock.now
-            self._update(group)
-
-    def report(self, report: node_pb2.HoldingReport) -> None:
-        """Take a node's confirmation, refusal or word that work has stopped."""
-        group = self._ledger.groups.get(report.placement_group_id)
-        node = self._ledger.nodes.get(report.node_id)
-        if group and node:
-            self._lifecycle.report(group, node, report)
+        if (group := self._group(group_id)).status.pause_requested:
+            transitions.resume(self._state, group, by)
+            self._cycle.reconciler.reconcile(group)
 
     # Events about nodes
 
-    def add_node(self, node: node_pb2.Node) -> None:
+    def report(self, report: HoldingReport) -> None:
+        """Take a node's confirmation, refusal or word that work has stopped."""
+        group = self._state.groups.get(report.placement_group_id)
+        node = self._state.nodes.get(report.node_id)
+        if group and node:
+            self._cycle.reconciler.report(group, node, report)
+
+    def add_node(self, node: Node) -> None:
         """Add a reachable, empty node."""
-        if node.node_id in self._ledger.nodes:
+        if node.node_id in self._state.nodes:
             raise AlreadyExists(f"node_id: {quote(node.node_id)} is taken")
-        record = node_pb2.Node()
+        record = Node()
         record.CopyFrom(node)
-        added = Node(record, self._ledger.clock.now, reachable=True)
-        self._ledger.add_node(added)
-        self._ledger.save_node(added)
-        self._queue.node_joined(added)
+        self._cycle.feasibility.node_joined(node_transitions.add(self._state, record))
 
     def node_died(self, node_id: str, cause: str) -> None:
         """Take the loss of a node and all that it held. An unknown id is ignored."""
-        if node := self._ledger.nodes.get(node_id):
-            self._ledger.remove_node(node, cause)
-            self._moves.cancel_on(node)
-            self._queue.node_died(node)
-            self._stop_expecting(node)
+        if node := self._state.nodes.get(node_id):
+            node_transitions.mark_dead(self._state, node, cause)
+            self._cycle.feasibility.node_died(node)
 
     def set_reachable(self, node_id: str, reachable: bool) -> None:
         """An unreachable node keeps its bundles, and takes no new ones."""
-        node = self._ledger.nodes.get(node_id)
+        node = self._state.nodes.get(node_id)
         if node and node.reachable != reachable:
-            node.reachable = reachable
-            self._ledger.update_node(node)
-            self._stop_expecting(node)
-            if not reachable:
-                self._moves.cancel_on(node)
+            node_transitions.set_reachable(self._state, node, reachable)
 
-    def withhold(self, node_id: str, amounts: Mapping[str, float]) -> None:
-        """Replace what other work uses of a node. Agents repeat this, so it is not stored."""
-        node = self._node(node_id)
-        if dict(node.record.resources_withheld) != dict(amounts):
-            node.record.resources_withheld.clear()
-            node.record.resources_withheld.update(amounts)
-            self._ledger.freed[node] = None
+    def set_external_usage(self, node_id: str, amounts: Mapping[str, float]) -> None:
+        """Replace what work that is unknown to the scheduler uses of a node."""
+        node_transitions.set_external_usage(self._state, self._node(node_id), amounts)
 
     def drain(self, node_id: str, seconds: float | None, only_if_idle: bool, by: str = "") -> None:
         """Stop new placements on a node, and have its groups leave within `seconds`."""
-        node, now = self._node(node_id), self._ledger.clock.now
-        if only_if_idle and (node.groups or node.claimants):
+        state, node = self._state, self._node(node_id)
+        in_use = state.residents[node] or state.reservations.owners_on(node, Purpose.MOVE)
+        if only_if_idle and in_use:
             raise FailedPrecondition(f"the node {quote(node_id)} holds or is promised a bundle")
-        deadline = now + (self._ledger.settings.drain_timeout if seconds is None else seconds)
-        if node.drained:
-            # A second warning may bring the end closer, but cannot undo the first.
-            deadline = min(deadline, node.record.drain_deadline)
-        else:
-            node.record.drain_time, node.record.drained_by = now, by
-        node.record.drain_deadline = deadline
-        self._moves.cancel_on(node)
-        self._update_drain(node)
+        seconds = state.settings.drain_timeout if seconds is None else seconds
+        node_transitions.drain(state, node, state.clock.now + seconds, by)
 
     def undrain(self, node_id: str) -> None:
         """Take a node back into use. Its groups stay, unless they have left already."""
-        node = self._node(node_id)
-        node.record.ClearField("drain_deadline")
-        node.record.ClearField("drain_time")
-        node.record.ClearField("drained_by")
-        self._update_drain(node)
+        node_transitions.undrain(self._state, self._node(node_id))
 
     # Reads
 
-    @property
-    def groups(self) -> Mapping[str, Group]:
-        """The live groups, in order of creation."""
-        return self._ledger.groups
+    def specs(self) -> Iterator[GroupSpec]:
+        """What each live group asked for, in order of creation."""
+        return (group.spec for group in self._state.groups.values())
 
-    def named(self, namespace: str, name: str) -> Group | None:
-        """The live group with a name."""
-        return self._names.get((namespace, name))
+    def spec(self, group_id: str) -> GroupSpec | None:
+        """What a live group asked for."""
+        return group.spec if (group := self._state.groups.get(group_id)) else None
+
+    def named(self, namespace: str, name: str) -> GroupSpec | None:
+        """What the live group with a name asked for."""
+        return group.spec if (group := self._state.names.get((namespace, name))) else None
+
+    def phase(self, group_id: str) -> Phase:
+        """Where a group is in its life. One that is unknown counts as REMOVED."""
+        return group.status.phase if (group := self._state.groups.get(group_id)) else Phase.REMOVED
+
+    def is_answered(self, group_id: str) -> bool:
+        """Whether a group has had its first answer since it was created or resumed."""
+        return (group := self._state.groups.get(group_id)) is None or group.cache.answered
+
+    def is_waiting(self, group_id: str) -> bool:
+        """Whether a group asks for bundles."""
+        return bool((group := self._state.groups.get(group_id)) and group.cache.request)
 
     @property
     def node_ids(self) -> Collection[str]:
         """The live nodes, in order of registration."""
-        return self._ledger.nodes.keys()
+        return self._state.nodes.keys()
 
-    def node_record(self, node_id: str) -> node_pb2.Node:
+    def node_record(self, node_id: str) -> Node:
         """A live node, with what is free on it."""
-        return self._ledger.describe(self._node(node_id))
+        return records.node_record(self._state, self._node(node_id))
 
-    def holdings(self, node_id: str) -> list[node_pb2.Holding]:
+    def assignments(self, node_id: str) -> list[Holding]:
         """All that a live node should hold now."""
         node = self._node(node_id)
-        return [holding_of(group, node) for group in node.groups]
+        return [records.assignment(group, node) for group in self._state.residents[node]]
 
     @property
     def unstored_changes(self) -> int:
         """Grows when demand or a node's usability changes, which may be in no `Decisions`."""
-        return self._ledger.unstored_changes
+        return self._state.unstored_changes
 
     def demand(self, now: float) -> list[bytes]:
-        """A serialized `GangResourceRequest` for each waiting group, in rank order."""
-        return self._demand.encode(map(self._queue.groups.__getitem__, self._queue.turns), now)
+        """A serialized `GangResourceRequest` for each waiting group, in queue order."""
+        return self._demand.encode(self._cycle.queue, now)
+
+    def statistics(self, now: float) -> Sliced[Statistics]:
+        """Count the groups and nodes."""
+        return take_statistics(self._state, now)
 
     def explain(self, group_id: str, now: float) -> Explanation:
         """Where a live group stands."""
         return self._explainer(self._group(group_id), now).explain()
 
-    def plan(self, requirements: Requirements, namespace: str, now: float) -> Explanation:
+    def plan(self, requirements: Requirements, namespace: str) -> Explanation:
         """Where a group would stand if it were created now."""
-        new = NewGroup("", LAST_OF_PRIORITY - 1, "", namespace, "", requirements)
-        group = Group(new, self._ledger.clock.now)
-        group.want = want_of(self._ledger, group)
-        return self._explainer(group, self._ledger.clock.now).plan()
+        now = self._state.clock.now
+        spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements)
+        group = Group(spec, GroupStatus(now, now, now))
+        group.cache.request = request_of(self._state, self._policy, group)
+        return self._explainer(group, now).plan()
 
     def _explainer(self, group: Group, now: float) -> Explainer:
-        trials = self._dispatcher.trials
-        return Explainer(self._ledger, self._queue, self._holds, trials, group, now)
+        return Explainer(self._state, self._policy, self._cycle.queue, group, now)
 
     def _group(self, group_id: str) -> Group:
-        if group := self._ledger.groups.get(group_id):
+        if group := self._state.groups.get(group_id):
             return group
         raise NotFound(f"no live group has the id {quote(group_id)}")
 
-    def _node(self, node_id: str) -> Node:
-        if node := self._ledger.nodes.get(node_id):
+    def _node(self, node_id: str) -> NodeInfo:
+        if node := self._state.nodes.get(node_id):
             return node
         raise NotFound(f"no live node has the id {quote(node_id)}")
-
-    def _update(self, group: Group) -> None:
-        """Review at once, so that the reply shows the effect even if many reviews are due."""
-        self._ledger.save(group)
-        self._lifecycle.review(group)
-
-    def _update_drain(self, node: Node) -> None:
-        self._ledger.update_node(node)
-        self._ledger.save_node(node)
-        for group in node.groups:
-            self._ledger.revisit(group)
-
-    def _expect_nodes(self) -> None:
-        """A slow load counts as a stall, so it does not use up the time that nodes have."""
-        clock, window = self._ledger.clock, self._ledger.settings.reattach_window
-        clock.set(self, clock.now + window, Scheduler._stop_expecting_nodes)
-
-    def _stop_expecting(self, node: Node) -> None:
-        if node in self._ledger.returning:
-            self._ledger.returning.remove(node)
-            if not self._ledger.returning:
-                self._stop_expecting_nodes()
-
-    def _stop_expecting_nodes(self) -> None:
-        ledger = self._ledger
-        ledger.clock.cancel(self)
-        ledger.returning.clear()
-        ledger.freed.update(dict.fromkeys(ledger.nodes.values()))

@@ -8,7 +8,7 @@ def _seconds(default: float, meaning: str) -> float:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SchedulerSettings:
     """What an operator may tune. Each field's `help` says what it means."""
 
     assignment_timeout: float = _seconds(

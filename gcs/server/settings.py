@@ -15,7 +15,7 @@ def _setting(default: Any, meaning: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(core.Settings):
+class Settings(core.SchedulerSettings):
     """The scheduler's settings, and those of the daemon around it."""
 
     listen: str = _setting(

@@ -9,7 +9,7 @@ from gcs.server.engine import clock
 from gcs.server.engine.busy_poll import BusyPoll
 from gcs.server.engine.loop import Loop
 from gcs.server.engine.pages import Listings
-from gcs.server.engine.state import State
+from gcs.server.engine.state import DaemonState
 from gcs.server.jobs.service import RunService
 from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.leases import Leases
@@ -53,7 +53,7 @@ class Term:
     def __init__(
         self, settings: Settings, store: Store, identity: Identity, router: Router[Principal]
     ) -> None:
-        state = State(store, settings, clock.now())
+        state = DaemonState(store, settings, clock.now())
         loop = Loop(state, min(_LONGEST_TICK, settings.node_timeout / 10), self.fail)
         leases = Leases(loop, settings)
         agents = Agents(loop, identity, settings.node_timeout)

@@ -30,7 +30,7 @@ def offer(name, price=1, most=100, least=0, labels=None, booting=(), **resources
 def plan_for(world, *offers):
     nodes = map(world.scheduler.node_record, world.scheduler.node_ids)
     view = PollClusterResponse(requests=world.demand(), nodes=nodes)
-    for part in world.scheduler.survey.conditions():
+    for part in world.scheduler.nodes.conditions():
         view.MergeFrom(part)
     return plan(view, offers)
 

@@ -4,10 +4,10 @@ from collections import Counter
 from functools import lru_cache
 
 from gcs.core import Scheduler
-from gcs.core.group import Proposal
-from gcs.core.ledger import holding_of
 from gcs.core.placement import DEFAULT_BUDGET
 from gcs.core.slicing import run_to_end
+from gcs.core.state.group import Proposal
+from gcs.core.state.records import assignment, encode_group
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import parse_requirements
@@ -105,17 +105,18 @@ def check_no_overcommit(total, holdings):
 
 def check_step(books):
     """Holds even while the scheduler has more to do."""
-    scheduler = books.scheduler
-    for group, nodes in scheduler._ledger.untold.items():
-        books.follow({}, [], [holding_of(group, node) for node in nodes])
-    memory = {id_: group.encode() for id_, group in scheduler.groups.items()}
+    scheduler, state = books.scheduler, books.scheduler._state
+    # A large assignment is sent over several steps.
+    for group in state.groups.values() if state.unsent else ():
+        books.follow({}, [], [assignment(group, node) for node in group.cache.unconfirmed or ()])
+    memory = {id_: encode_group(group) for id_, group in state.groups.items()}
     records = {id_: read(encoded) for id_, encoded in memory.items()}
     assert records == books.live_records(), "a change was not handed over for storing"
     assert set(scheduler.node_ids) == set(books.nodes)
     claimed = {b.node_id for record in records.values() for b in record.planned_move.bundles}
-    cluster = scheduler._ledger.cluster
+    cluster = state.capacity
     for node_id, held in books.held.items():
-        groups = scheduler._ledger.nodes[node_id].groups
+        groups = state.residents[state.nodes[node_id]]
         free = cluster.free(node_id), cluster.free_devices(node_id)
         residents = [memory[group.id] for group in groups]
         if books.is_news(node_id, free, node_id in claimed, residents, dict(held)):
@@ -131,7 +132,8 @@ def check_record(books, record):
     assert len(record.grants) == len(record.bundles)
     placed = [bundle.node_id for bundle in record.bundles if bundle.node_id]
     if not record.bundles:
-        assert record.state in (Record.PENDING, Record.RESCHEDULING, Record.PAUSED)
+        waiting = Record.RESCHEDULING if record.displaced else Record.PENDING
+        assert record.state == (Record.PAUSED if record.pause_requested else waiting)
         assert not record.HasField("notice")
         return
     option = parse_requirements(record).options[record.active_option_index]
@@ -160,8 +162,8 @@ def check_record(books, record):
 
 
 def check_node(books, node_id, records, claimed):
-    held = books.held[node_id]
-    assert held == {h.placement_group_id: h for h in books.scheduler.holdings(node_id)}
+    held, state = books.held[node_id], books.scheduler._state
+    assert held == {h.placement_group_id: h for h in books.scheduler.assignments(node_id)}
     for group_id, holding in held.items():
         assert all(
             records[group_id].bundles[b.bundle_index].node_id == node_id for b in holding.bundles
@@ -171,7 +173,7 @@ def check_node(books, node_id, records, claimed):
     free = free + Counter({n: round(share * UNIT) for n, share in enumerate(node.gpus_available)})
     left = unheld(node.resources_total, held.values())
     del left[GPU]
-    reserved = claimed or books.scheduler._ledger.nodes[node_id].set_aside
+    reserved = claimed or state.reservations.of(state.nodes[node_id])
     assert free <= left if reserved else free == left, f"{node_id} has leaked"
 
 
@@ -180,7 +182,7 @@ def check_rest(books):
     records = books.live_records()
     assert books.scheduler.wake_at is None or books.scheduler.wake_at > books.now
     for group_id, record in records.items():
-        assert books.scheduler.groups[group_id].answered
+        assert books.scheduler.is_answered(group_id)
         assert all(bundle.node_id in ("", *books.nodes) for bundle in record.bundles)
         if record.notice.reason == Notice.EVICTION:
             overdue = books.now >= record.waiting_since + record.policy.repair_timeout
@@ -189,19 +191,20 @@ def check_rest(books):
         looks = books.records[group_id], list(books.nodes)
         if waits and books.is_news(("infeasible", group_id), *looks):
             check_infeasible(books, record)
-    for node in books.scheduler._ledger.nodes.values():
-        assert node.record.resources_withheld or not node.set_aside
+    state = books.scheduler._state
+    for node in state.nodes.values():
+        assert node.record.resources_withheld or not state.reservations.of(node)
     check_nobody_overslept(books.scheduler)
     if books.is_news("restart", records, dict(books.nodes)):
         check_restart_loads_the_same(books, records)
 
 
 def check_nobody_overslept(scheduler):
-    """The index may only save work: no sleeping group would gain from a turn."""
-    for group in scheduler.groups.values():
-        if group.want and group.want.ready:
-            turn = scheduler._dispatcher.trials.propose(group, group.want, DEFAULT_BUDGET)
-            assert not isinstance(run_to_end(turn), Proposal), f"{group.id} was never woken"
+    """The index may only save work: no sleeping group would gain from an attempt."""
+    for request in scheduler._cycle.queue:
+        if request.ready:
+            outcome = run_to_end(scheduler._cycle.propose(request, DEFAULT_BUDGET))
+            assert not isinstance(outcome, Proposal), f"{request.group.id} was never woken"
 
 
 def check_infeasible(books, record):
@@ -214,7 +217,8 @@ def check_infeasible(books, record):
 
 def check_restart_loads_the_same(books, records):
     restarted = Scheduler(books.settings, books.now, *books.stored())
-    loaded = {id_: _untimed(read(group.encode())) for id_, group in restarted.groups.items()}
+    groups = restarted._state.groups.items()
+    loaded = {id_: _untimed(read(encode_group(group))) for id_, group in groups}
     assert loaded == {id_: _untimed(record) for id_, record in records.items()}
     for node_id in books.nodes:
         before, after = (s.node_record(node_id) for s in (books.scheduler, restarted))

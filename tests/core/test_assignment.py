@@ -2,7 +2,7 @@
 
 import pytest
 
-from gcs.core import ledger
+from gcs.core.state import transitions
 from gcs_protos.v1.node_pb2 import HoldingReport
 from tests.core.world import cpu, option
 
@@ -158,11 +158,11 @@ def test_a_restart_on_a_clock_that_is_behind_prolongs_no_wait(world):
 
 
 def test_a_large_assignment_reaches_its_nodes_over_several_steps(world, monkeypatch):
-    monkeypatch.setattr(ledger, "_TOLD_PER_STEP", 2)
+    monkeypatch.setattr(transitions, "_ASSIGNMENTS_PER_SLICE", 2)
     world.add_nodes("abcde", CPU=1)
     seen = len(world.decisions)
     assert world.create(cpu(1) * 5).state == "CREATED"
-    assert [len(d.holdings) for d in world.decisions[seen:] if d.holdings] == [2, 2, 1]
+    assert [len(d.assignments) for d in world.decisions[seen:] if d.assignments] == [2, 2, 1]
 
 
 @pytest.mark.parametrize("then", ["whole loss", "partial loss", "removal"])

@@ -72,7 +72,7 @@ def test_partial_loss_repairs_the_active_option_and_leaves_survivors_alone(world
     world.add_node("c", CPU=2)
     assert (group.state, group.option, group.nodes) == ("CREATED", 1, [survivor, "c"])
     assert [grant.epoch for grant in group.grants] == [1, 3]
-    assert {h.node_id for d in world.decisions[seen:] for h in d.holdings} == {"c"}
+    assert {h.node_id for d in world.decisions[seen:] for h in d.assignments} == {"c"}
 
 
 def test_a_repair_keeps_to_the_strategy(world):

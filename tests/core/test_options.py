@@ -2,7 +2,7 @@
 
 import pytest
 
-from gcs.core import NewGroup
+from gcs.core import GroupSpec
 from gcs_common.model.errors import AlreadyExists, NotFound
 from tests.core.world import cpu, gpu, option, requirements
 
@@ -111,7 +111,7 @@ def test_a_name_is_unique_among_the_live_groups_of_a_namespace(world):
 
 
 def test_a_batch_with_a_name_twice_creates_nothing(world):
-    batch = [NewGroup(f"g{n}", n, "twin", "default", "", requirements(cpu(1))) for n in (1, 2)]
+    batch = [GroupSpec(f"g{n}", n, "twin", "default", "", requirements(cpu(1))) for n in (1, 2)]
     with pytest.raises(AlreadyExists):
         world.scheduler.create(batch)
     assert not world.step().groups

@@ -1,30 +1,31 @@
-"""Rank, starvation, and the work that waiting groups cost."""
+"""Queue order, starvation, and the work that waiting groups cost."""
 
 import random
 
 import pytest
 
-from gcs.core import NewGroup, dispatch, index, shapes
-from gcs.core.placement import DEFAULT_BUDGET, Undecided
+from gcs.core import GroupSpec, Phase
+from gcs.core.placement import DEFAULT_BUDGET, Undecided, candidate
+from gcs.core.queue import feasibility, index, pacing
 from tests.core.world import Handle, World, cpu, gpu, option, requirements
 
 
 @pytest.fixture
 def searches(monkeypatch):
     """The options searched for on free capacity."""
-    searched, search = [], shapes.search
+    searched, search = [], candidate.search
 
     def spy(cluster, option, **arguments):
         searched.append(option)
         return search(cluster, option, **arguments)
 
-    monkeypatch.setattr(shapes, "search", spy)
+    monkeypatch.setattr(candidate, "search", spy)
     return searched
 
 
 def create_all(world, options):
     batch = [
-        NewGroup(f"g{n}", n, "", "default", "", requirements(asked))
+        GroupSpec(f"g{n}", n, "", "default", "", requirements(asked))
         for asked, n in zip(options, world.sequence, strict=False)
     ]
     world.do(world.scheduler.create, batch)
@@ -97,14 +98,13 @@ def test_freed_capacity_wakes_only_those_it_can_help(world, searches, shape):
     searches.clear()
     world.scheduler.remove(holder.id, "done")
     run_dry(world.scheduler)
-    assert world.scheduler.groups[first.id].placement
+    assert world.scheduler.phase(first.id) is Phase.PREPARED
     assert len(searches) <= 2
 
 
 def test_a_great_deal_of_work_is_spread_over_steps(world, monkeypatch):
-    monkeypatch.setattr(dispatch, "_STEP", 500)
-    monkeypatch.setattr(dispatch, "_SLICE", 500)
-    monkeypatch.setattr(dispatch, "_GROUPS_PER_SLICE", 10)
+    monkeypatch.setattr(pacing, "_STEP", 170)
+    monkeypatch.setattr(feasibility, "_GROUPS_PER_SLICE", 10)
     world.add_nodes("ab", CPU=30)
     groups = create_all(world, [option(cpu(1), "SPREAD")] * 60)
     seen = len(world.decisions)
@@ -119,13 +119,13 @@ def first_answers(world, groups):
     while len(answers) < len(groups):
         world.step()
         for group in groups:
-            if world.scheduler.groups[group.id].answered:
+            if world.scheduler.is_answered(group.id):
                 answers.setdefault(group.id, group.state)
     return list(answers.values())
 
 
 def test_behind_a_long_backlog_a_new_group_is_soon_told_that_it_waits(world, monkeypatch):
-    monkeypatch.setattr(dispatch, "_STEP", 500)
+    monkeypatch.setattr(pacing, "_STEP", 170)
     world.add_node("a", CPU=60)
     displaced = create_all(world, [cpu(1)] * 60)
     world.add_node("b", CPU=61)
@@ -135,12 +135,12 @@ def test_behind_a_long_backlog_a_new_group_is_soon_told_that_it_waits(world, mon
     assert first_answers(world, [late]) == ["PENDING"] and len(world.decisions) - seen == 4
 
     world.settle()
-    told = [h.placement_group_id for d in world.decisions[seen:] for h in d.holdings]
+    told = [h.placement_group_id for d in world.decisions[seen:] for h in d.assignments]
     assert told == [group.id for group in [*displaced, late]]
 
 
 def test_every_group_of_a_long_batch_gets_its_real_first_answer(world, monkeypatch):
-    monkeypatch.setattr(dispatch, "_STEP", 500)
+    monkeypatch.setattr(pacing, "_STEP", 170)
     world.add_node("a", CPU=61)
     world.autostep = False
     groups = [*create_all(world, [cpu(1)] * 60), world.create(cpu(1))]
@@ -149,7 +149,7 @@ def test_every_group_of_a_long_batch_gets_its_real_first_answer(world, monkeypat
 
 def slow_down(monkeypatch, is_hard, slices=0, steps=0):
     """Make the search for some options take `slices`, and give up with fewer than `steps`."""
-    search = shapes.search
+    search = candidate.search
 
     def slow(cluster, option, budget, **arguments):
         outcome = yield from search(cluster, option, **arguments)
@@ -157,7 +157,7 @@ def slow_down(monkeypatch, is_hard, slices=0, steps=0):
             yield from [None] * slices
         return Undecided() if is_hard(option) and budget < steps else outcome
 
-    monkeypatch.setattr(shapes, "search", slow)
+    monkeypatch.setattr(candidate, "search", slow)
 
 
 def test_a_long_search_does_not_hold_up_later_groups(world, monkeypatch):
@@ -186,12 +186,12 @@ def test_a_stream_of_groups_cannot_spoil_a_long_search_for_ever(world, monkeypat
     assert {group.state for group in (slow, *stream)} == {"CREATED"}
 
 
-def test_a_search_that_is_made_again_still_lets_a_higher_rank_go_first(world, monkeypatch):
+def test_a_search_that_is_made_again_still_lets_a_higher_priority_go_first(world, monkeypatch):
     slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
     world.add_nodes("abc", CPU=4)
     world.autostep = False
     slow, _ = world.create(cpu(4, 4)), world.create(cpu(4))
-    while not world.scheduler._dispatcher._renewal:
+    while not world.scheduler._cycle._attempts.repeated:
         world.step()
     later, urgent = world.create(cpu(1)), world.create(cpu(4), priority=1)
     world.step()
@@ -200,10 +200,10 @@ def test_a_search_that_is_made_again_still_lets_a_higher_rank_go_first(world, mo
     assert (slow.state, later.state) == ("PENDING", "CREATED")
 
 
-@pytest.mark.parametrize("step", [20_000, 20])
+@pytest.mark.parametrize("step", [pacing._STEP, 7])
 def test_a_group_may_be_removed_at_any_point_of_a_search_that_is_made_again(monkeypatch, step):
     slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
-    monkeypatch.setattr(dispatch, "_STEP", step)
+    monkeypatch.setattr(pacing, "_STEP", step)
     for steps in range(50):
         world = World()
         world.add_nodes("abc", CPU=4)
@@ -330,7 +330,7 @@ def starving():
     return world, large, overtaker
 
 
-def test_a_hold_stops_only_lower_ranks_that_want_the_same_resources():
+def test_a_hold_stops_only_later_groups_that_want_the_same_resources():
     world, _, _ = starving()
     small = world.create(cpu(1))
     assert small.state == "PENDING"

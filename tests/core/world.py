@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from gcs.core import NewGroup, Scheduler, Settings
+from gcs.core import GroupSpec, Scheduler, SchedulerSettings
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1 import spec_pb2
@@ -83,7 +83,7 @@ class World(invariants.Books):
 
     def __init__(self, **settings):
         super().__init__()
-        self.settings, self.now = Settings(**settings), 1000.0
+        self.settings, self.now = SchedulerSettings(**settings), 1000.0
         self.scheduler = Scheduler(self.settings, self.now)
         self.silent, self.refusing = set(), set()
         """Nodes that do not answer, and that refuse what they are assigned."""
@@ -107,7 +107,7 @@ class World(invariants.Books):
     def create(self, *options, name="", namespace="default", working=False, **policy):
         sequence = next(self.sequence)
         asked = requirements(*options, **policy)
-        new = NewGroup(f"g{sequence}", sequence, name, namespace, "", asked)
+        new = GroupSpec(f"g{sequence}", sequence, name, namespace, "", asked)
         if working:
             self.working.add(new.id)
         self.do(self.scheduler.create, [new])
@@ -134,12 +134,12 @@ class World(invariants.Books):
         self.do(self.scheduler.undrain, node_id)
 
     def withhold(self, node_id, **amounts):
-        self.do(self.scheduler.withhold, node_id, amounts)
+        self.do(self.scheduler.set_external_usage, node_id, amounts)
 
     def set_reachable(self, node_id, reachable):
         self.scheduler.set_reachable(node_id, reachable)
         if reachable:
-            self._unanswered += self.scheduler.holdings(node_id)
+            self._unanswered += self.scheduler.assignments(node_id)
         self.do()
 
     def finish_work(self, group):
@@ -169,7 +169,7 @@ class World(invariants.Books):
         return [GangResourceRequest.FromString(r) for r in self.scheduler.demand(self.now)]
 
     def plan(self, *options, **policy):
-        return self.scheduler.plan(requirements(*options, **policy), "default", self.now)
+        return self.scheduler.plan(requirements(*options, **policy), "default")
 
     def free(self, node_id):
         return dict(self.scheduler.node_record(node_id).resources_available)
@@ -190,9 +190,11 @@ class World(invariants.Books):
     def step(self):
         decisions = self.scheduler.step()
         self.decisions.append(decisions)
-        records = {group.id: group.encode() for group in decisions.groups}
-        self.follow(records, decisions.nodes, decisions.holdings)
-        self._unanswered += [h for h in decisions.holdings if h.bundles and h.node_id in self.held]
+        records = {change.spec.id: change.record for change in decisions.groups}
+        self.follow(records, decisions.nodes, decisions.assignments)
+        self._unanswered += [
+            h for h in decisions.assignments if h.bundles and h.node_id in self.held
+        ]
         invariants.check_step(self)
         return decisions
 

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 import gcs_client
-from gcs.server.engine.state import REVISIONS_PER_TERM, State
+from gcs.server.engine.state import REVISIONS_PER_TERM, DaemonState
 from gcs.server.settings import Settings
 from gcs.store import SqliteStore
 from gcs.testing import LocalCluster
@@ -136,9 +136,9 @@ def test_a_database_with_a_spoiled_record_is_refused_and_left_untouched(gcs_clus
 
 def test_a_term_that_runs_out_of_revisions_does_not_share_them_with_the_next(tmp_path):
     with closing(SqliteStore(tmp_path / "db")) as store:
-        state = State(store, Settings(), now=0)
+        state = DaemonState(store, Settings(), now=0)
         state.revision += REVISIONS_PER_TERM - 1
         for sequence in range(2):
             state.scheduler.add_node(Node(node_id=f"n{sequence}", sequence=sequence, alive=True))
             state.commit(state.scheduler.step(), now=0)
-        assert State(store, Settings(), now=0).revision > state.revision
+        assert DaemonState(store, Settings(), now=0).revision > state.revision

@@ -47,7 +47,7 @@ class Auditor(invariants.Books, Observer):
 
     @property
     def now(self):
-        return self.scheduler._ledger.clock.now
+        return self.scheduler._state.clock.now
 
     def _watch_step(self):
         decisions = self._step()
@@ -62,7 +62,7 @@ class Auditor(invariants.Books, Observer):
         for change in commit.groups:
             record = invariants.read(change.record)
             self._simulation.note_commit(record)
-            if old := before.get(change.group.id):
+            if old := before.get(change.spec.id):
                 self._check_work_was_spared(old, record)
             if record.state == Record.CREATED:
                 self._check_confirmed(record)
@@ -79,11 +79,11 @@ class Auditor(invariants.Books, Observer):
             if (record := invariants.read(encoded)).state != Record.REMOVED:
                 self.records[record.placement_group_id] = encoded
         if self._loaded:
-            self.follow({}, commit.nodes, map(copy, commit.holdings))
+            self.follow({}, commit.nodes, map(copy, commit.assignments))
         else:
             nodes = [Node.FromString(encoded) for _, encoded in self._disk.read(Table.NODES)]
-            holdings = [h for id_ in self.scheduler.node_ids for h in self.scheduler.holdings(id_)]
-            self.follow({}, nodes, holdings)
+            held = [h for id_ in self.scheduler.node_ids for h in self.scheduler.assignments(id_)]
+            self.follow({}, nodes, held)
             self._loaded = True
 
     def _check_confirmed(self, record):

@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from gcs.core import dispatch, ledger, shapes
+from gcs.core.placement import candidate
+from gcs.core.queue import attempts, pacing
+from gcs.core.state import transitions
 from gcs.server.liveness import leases
 from gcs_common.transport import connection
 
@@ -58,14 +60,15 @@ def sandboxed(simulation):
 
 def _slow_down(stack):
     """Have a small cluster behave as a large one, where events arrive in the middle of searches."""
-    search = shapes.search
+    search = candidate.search
 
     def slow(*arguments, **keywords):
         outcome = yield from search(*arguments, **keywords)
         yield
         return outcome
 
-    stack.enter_context(patch.object(shapes, "search", slow))
-    stack.enter_context(patch.multiple(dispatch, _SLICES_IN_TURN=1, _STEP=70))
-    stack.enter_context(patch.object(ledger, "_TOLD_PER_STEP", 1))
-    stack.enter_context(patch.object(leases, "_REMOVALS_PER_TURN", 1))
+    stack.enter_context(patch.object(candidate, "search", slow))
+    stack.enter_context(patch.object(attempts, "_FOREGROUND_SLICES", 1))
+    stack.enter_context(patch.object(pacing, "_STEP", 23))
+    stack.enter_context(patch.object(transitions, "_ASSIGNMENTS_PER_SLICE", 1))
+    stack.enter_context(patch.object(leases, "_REMOVALS_PER_SLICE", 1))

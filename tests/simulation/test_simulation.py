@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from gcs.agent.link import assignments as agent_ledger
-from gcs.core import trial
-from gcs.core.ledger import Ledger
-from gcs.core.lifecycle import Lifecycle
-from gcs.core.moves import Moves
-from gcs.core.queue import Queue
-from gcs.server.engine.state import State
+from gcs.core import cycle
+from gcs.core.lifecycle.reconciler import Reconciler
+from gcs.core.queue.unschedulable import Unschedulable
+from gcs.core.state import transitions
+from gcs.core.state.group import RequestKind
+from gcs.core.state.reservations import Reservations
+from gcs.server.engine.state import DaemonState
 from tests.simulation.simulation import Simulation
 
 
@@ -42,19 +43,23 @@ def test_a_seed_replays_exactly_whatever_the_order_of_sets(request):
 
 
 def never_syncs(save):
-    return lambda ledger, group, sync=True: save(ledger, group, sync=False)
+    return lambda state, group: state.changes.groups.setdefault(group, [])
 
 
 def takes_one_for_all(confirm):
-    return lambda lifecycle, group, node, _: confirm(lifecycle, group, node, {node: None})
+    return lambda reconciler, group, node, _: confirm(reconciler, group, node, {node: None})
 
 
 def gives_no_grace(give_notice):
-    def give(moves, group, rule):
-        give_notice(moves, group, rule)
-        group.awaited = set()
+    def give(state, group, reason):
+        give_notice(state, group, reason)
+        group.cache.still_running = set()
 
     return give
+
+
+def skips_repairs(candidates):
+    return lambda state, r: [] if r.kind is RequestKind.REPAIR else candidates(state, r)
 
 
 def returns(value):
@@ -62,15 +67,25 @@ def returns(value):
 
 
 PLANTED = {
-    "a write is not synced": (Ledger, "save", never_syncs, "not synced"),
-    "a retry is applied again": (State, "remember", returns(None), "is taken|took effect twice"),
-    "one confirmation will do": (Lifecycle, "_confirm", takes_one_for_all, "before every node"),
+    "a write is not synced": (transitions, "save", never_syncs, "not synced"),
+    "a retry is applied again": (
+        DaemonState,
+        "remember",
+        returns(None),
+        "is taken|took effect twice",
+    ),
+    "one confirmation will do": (Reconciler, "_confirm", takes_one_for_all, "before every node"),
     "a lost release is not made up": (agent_ledger, "_kept", returns(None), "overcommit|disagree"),
-    "a claim is not given back": (Moves, "_unreserve", returns(None), "leaked|claim had reserved"),
-    "work gets no grace": (Moves, "_give_notice", gives_no_grace, "cut short"),
-    "freed capacity wakes nobody": (Queue, "offer", returns(None), "never woken"),
-    # The checks after each step use the scheduler's own turns, so only the oracle can see this.
-    "repairs never begin": (trial, "_survivors_are_reachable", returns(False), "is not placed"),
+    "a reservation is not given back": (
+        Reservations,
+        "_give_back",
+        returns(None),
+        "leaked|move had reserved",
+    ),
+    "work gets no grace": (transitions, "give_notice", gives_no_grace, "cut short"),
+    "freed capacity wakes nobody": (Unschedulable, "offer", returns(None), "never woken"),
+    # The checks after each step use the scheduler's own attempts, so only the oracle can see this.
+    "repairs never begin": (cycle, "candidates_to_try", skips_repairs, "is not placed"),
 }
 
 

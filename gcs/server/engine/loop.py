@@ -4,16 +4,17 @@ import asyncio
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import Message
 
 from gcs.core import Decisions
+from gcs.core.slicing import UNFINISHED, Budget, Runner, Sliced
 from gcs.server.auth.access import Call
 from gcs.server.engine import clock
-from gcs.server.engine.state import Commit, State
+from gcs.server.engine.state import Commit, DaemonState
 from gcs_common.model import limits
 from gcs_common.model.errors import GcsError, InvalidArgument, Overloaded
 from gcs_common.transport.methods import path_of
@@ -21,17 +22,12 @@ from gcs_protos.v1.storage_pb2 import Outcome
 
 _QUEUE_LIMIT = 100_000
 _BATCH_SECONDS = 0.02
-_REPLY_INTERVAL = 0.005
 _BREATH_SECONDS = 0.003
 
 Reply: TypeAlias = Callable[[], bool]
-"""Runs after each commit, and every few milliseconds, until it says that it has answered."""
+"""Runs after each commit, until it says that it has answered."""
 Event: TypeAlias = Callable[[], Reply | None]
-"""Changes the state, or raises a `GcsError` and changes nothing, or raises `Unfinished`."""
-
-
-class Unfinished(Exception):
-    """Raised by an event that has done a slice of its work. It is run again in the next turn."""
+"""Changes the state, or raises a `GcsError` and changes nothing."""
 
 
 class Observer:
@@ -56,23 +52,21 @@ class Loop:
     """Takes turns on the event loop. One event waits for no timer, and many share one commit."""
 
     def __init__(
-        self, state: State, tick_seconds: float, on_failure: Callable[[Exception], object]
+        self, state: DaemonState, tick_seconds: float, on_failure: Callable[[Exception], object]
     ) -> None:
         """`on_failure` is called at once, before any handler can read the spoiled state."""
         self.state = state
         self.observers: list[Observer] = []
         self.applied: list[tuple[Call, Message, Sequence[str]]] = []
         """The writes that have taken effect in this turn, and the ids of what they created."""
-        self.busy = False
-        """Whether the last turn left work for the next."""
         self._asyncio = asyncio.get_running_loop()
         self.stopped: asyncio.Future[None] = self._asyncio.create_future()
         """Fails with whatever spoiled a turn, after which the state must not be used."""
         self._tick_seconds = tick_seconds
         self._queue: deque[_Queued] = deque()
-        self._unfinished: list[_Queued] = []
+        self._background = Runner()
         self._replies: list[Reply] = []
-        self._due = self._collecting = False
+        self._due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._last_turn = self._last_tick = -math.inf
@@ -86,47 +80,57 @@ class Loop:
         self._queue.append(_Queued(event, call))
         self._wake()
 
+    def start(self, work: Sliced[None]) -> None:
+        """From an event or a tick, run a first slice of some work. The rest follow in turn."""
+        if Budget().run(work, slices=1) is UNFINISHED:
+            self._background.append(work)
+
     def write(
         self,
         call: Call,
         request: Message,
         request_id: str,
-        apply: Callable[[], Sequence[str] | None],
+        apply: Callable[[], Sequence[str] | Sliced[None] | None],
         respond: Callable[[Sequence[str]], Message | bytes | None],
     ) -> None:
         """Queue a write that takes effect once for its `request_id`.
 
-        `apply` returns the ids of any groups that it creates. `respond` makes the response from
-        them, for the first call and for any retry, or returns None to be asked again later.
+        `apply` returns the ids of any groups that it creates, or else work to be done in slices.
+        `respond` makes the response from those ids, for the first call and for any retry, or
+        returns None to be asked again after the next commit.
         """
         limits.check_name(request_id, "request_id")
         # Each token has request ids of its own, so none can read or spoil another's outcome.
         key = f"{call.principal.token_id}/{request_id}"
-
-        def run() -> Sequence[str]:
-            ids = apply() or ()
-            self.applied.append((call, request, ids))
-            return ids
+        fingerprint = _fingerprint(request) if request_id else b""
 
         def reply(ids: Sequence[str]) -> bool:
             if not call.closed and (response := respond(ids)) is not None:
                 call.finish(response)
             return call.closed
 
-        def event() -> Reply:
-            if not request_id:
-                return partial(reply, run())
-            content = path_of(request).encode() + request.SerializeToString(deterministic=True)
-            fingerprint = hashlib.blake2b(content, digest_size=8).digest()
-            if (known := self.state.outcomes.get(key)) is not None:
+        def finish(ids: Sequence[str]) -> None:
+            self.applied.append((call, request, ids))
+            # A retry of sliced work may have run beside the first call, and finished sooner.
+            if request_id and self.state.outcomes.get(key) is None:
+                outcome = Outcome(request_id=key, fingerprint=fingerprint, placement_group_ids=ids)
+                self.state.remember(outcome, self._last_turn)
+            self._replies.append(partial(reply, ids))
+
+        def finish_after(work: Sliced[None]) -> Sliced[None]:
+            yield from work
+            finish(())
+
+        def event() -> None:
+            if request_id and (known := self.state.outcomes.get(key)) is not None:
                 outcome = Outcome.FromString(known)
                 if outcome.fingerprint != fingerprint:
                     raise InvalidArgument(f"request_id: {request_id!r} named a different request")
-                return partial(reply, outcome.placement_group_ids)
-            ids = run()
-            outcome = Outcome(request_id=key, fingerprint=fingerprint, placement_group_ids=ids)
-            self.state.remember(outcome, self._last_turn)
-            return partial(reply, ids)
+                self._replies.append(partial(reply, outcome.placement_group_ids))
+            elif isinstance(result := apply(), Generator):
+                self.start(finish_after(result))
+            else:
+                finish(result or ())
 
         self.submit(event, call)
 
@@ -151,13 +155,13 @@ class Loop:
             for observer in self.observers:
                 observer.committed(commit)
             self.applied.clear()
-            self.busy = decisions.busy or self._collecting or bool(self._unfinished)
+            busy = decisions.busy or bool(self._background)
             self._replies = [reply for reply in self._replies if not reply()]
-            if self.busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
+            if busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
                 # With no gap between turns, a stream is read only one message a turn.
                 self._due = True
                 self._asyncio.call_later(min(took / 4, _BREATH_SECONDS), self._turn)
-            elif self.busy or self._queue:
+            elif busy or self._queue:
                 self._wake()
             self._set_timer()
         except Exception as error:
@@ -176,19 +180,16 @@ class Loop:
             for observer in self.observers:
                 observer.excuse_stall(now)
         scheduler.advance(now)
+        self._background.run_slice()
         if now - self._last_tick >= self._tick_seconds:
             self._last_tick = now
-            self._collecting = True
             for observer in self.observers:
                 observer.tick(now)
-        if self._collecting:
-            self._collecting = self.state.collect(now)
+            self.start(self.state.collect(now))
 
     def _decide(self, until: float) -> Decisions:
         """Run the queued events that there is time for, and step the scheduler."""
         taken: list[_Queued] = []
-        self._queue += self._unfinished
-        self._unfinished.clear()
         try:
             while self._queue and not (taken and clock.now() > until):
                 taken.append(self._queue.popleft())
@@ -204,9 +205,6 @@ class Loop:
     def _run(self, event: Event, call: Call | None) -> None:
         try:
             reply = event()
-        except Unfinished:
-            self._unfinished.append(_Queued(event, call))
-            return
         except GcsError as error:
             if call is None:
                 raise
@@ -216,11 +214,8 @@ class Loop:
             self._replies.append(reply)
 
     def _set_timer(self) -> None:
-        wake_at = min(
-            self._last_tick + self._tick_seconds,
-            self.state.scheduler.wake_at or math.inf,
-            self._last_turn + _REPLY_INTERVAL if self._replies else math.inf,
-        )
+        next_tick = self._last_tick + self._tick_seconds
+        wake_at = min(next_tick, self.state.scheduler.wake_at or math.inf)
         if wake_at < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()
@@ -230,6 +225,11 @@ class Loop:
     def _ring(self) -> None:
         self._timer_at = math.inf
         self._wake()
+
+
+def _fingerprint(request: Message) -> bytes:
+    content = path_of(request).encode() + request.SerializeToString(deterministic=True)
+    return hashlib.blake2b(content, digest_size=8).digest()
 
 
 def _refuse(call: Call, error: GcsError) -> bool:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from time import perf_counter
 from typing import NamedTuple
 
-from gcs.core import Decisions, Group, Scheduler
+from gcs.core import Decisions, GroupChange, Phase, Scheduler
+from gcs.core.slicing import Sliced, for_each
 from gcs.server.engine.retention import Retention
 from gcs.server.settings import Settings
 from gcs.store import Store, Table
@@ -18,28 +19,20 @@ from gcs_protos.v1.storage_pb2 import Outcome
 # synced is lost.
 REVISIONS_PER_TERM = 10**9
 _RETAINED_BYTES = 16 << 20
-_COLLECTED_PER_COMMIT = 2000
-
-
-class Change(NamedTuple):
-    """A group that a commit changed, and its new record."""
-
-    group: Group
-    record: bytes
-    created: bool
+_COLLECTED_PER_SLICE = 2000
 
 
 class Commit(NamedTuple):
     """What may be let out now that it is stored."""
 
-    groups: list[Change]
+    groups: list[GroupChange]
     nodes: list[Node]
-    holdings: list[Holding]
+    assignments: list[Holding]
     seconds: float
     """How long the store took, or 0 if there was nothing to store."""
 
 
-class State:
+class DaemonState:
     """The scheduler and the records around it, for one term.
 
     The loop changes the scheduler and commits without yielding in between, so whatever a handler
@@ -82,7 +75,7 @@ class State:
 
     def node_records(self) -> list[bytes]:
         """The records of live and lately dead nodes, in order of registration."""
-        records = self.scheduler.survey.records()
+        records = self.scheduler.nodes.records()
         records.update((kept.key, kept.record) for kept in self.dead_nodes)
         return [records[sequence] for sequence in sorted(records)]
 
@@ -102,28 +95,25 @@ class State:
         self.outcomes.add(outcome.request_id, key, record, now)
         self.put(Table.OUTCOMES, key, record)
 
-    def put(self, table: Table, key: int, record: bytes | None) -> None:
-        """Have the next commit durably write a record, or delete it."""
+    def put(self, table: Table, key: int, record: bytes | None, *, sync: bool = True) -> None:
+        """Have the next commit write a record, or delete it."""
         self._changes[table][key] = record
-        self._must_sync = True
+        self._must_sync |= sync
 
     def forget_dead_node(self, node_id: str) -> None:
         """Let a node's id be used again."""
         if (key := self.dead_nodes.drop(node_id)) is not None:
             self._changes[Table.NODES][key] = None
 
-    def collect(self, now: float) -> bool:
-        """Have the next commit delete some records that are due. Returns whether more may be."""
-        room = _COLLECTED_PER_COMMIT
-        for table, kept in (
-            (Table.GROUPS, self.removed),
-            (Table.NODES, self.dead_nodes),
-            (Table.OUTCOMES, self.outcomes),
-        ):
-            for key in itertools.islice(kept.collect(now), room):
-                self._changes[table][key] = None
-                room -= 1
-        return not room
+    def collect(self, now: float) -> Sliced[None]:
+        """Have the next commits delete the records that are due."""
+        kept = {
+            Table.GROUPS: self.removed,
+            Table.NODES: self.dead_nodes,
+            Table.OUTCOMES: self.outcomes,
+        }
+        due = ((table, key) for table, records in kept.items() for key in records.collect(now))
+        return for_each(due, lambda row: self.put(*row, None, sync=False), _COLLECTED_PER_SLICE)
 
     def commit(self, decisions: Decisions, now: float) -> Commit:
         """Store all changes in one transaction."""
@@ -134,10 +124,10 @@ class State:
                 self.term = self._store.begin_term()
             self._must_sync |= decisions.sync
             stamp = PlacementGroupTableData(revision=self.revision).SerializeToString()
-            for group in decisions.groups:
-                record = self._changes[Table.GROUPS][group.sequence] = group.encode() + stamp
-                groups.append(Change(group, record, created=group.id not in self.records))
-                self._keep_group(group.id, group.state, group.sequence, record, now)
+            for spec, phase, unstamped, events in decisions.groups:
+                record = self._changes[Table.GROUPS][spec.sequence] = unstamped + stamp
+                groups.append(GroupChange(spec, phase, record, events))
+                self._keep_group(spec.id, phase, spec.sequence, record, now)
             for node in decisions.nodes:
                 record = self._changes[Table.NODES][node.sequence] = node.SerializeToString()
                 if not node.alive:
@@ -152,10 +142,10 @@ class State:
             seconds = perf_counter() - began
             self._changes.clear()
             self._must_sync = False
-        return Commit(groups, decisions.nodes, decisions.holdings, seconds)
+        return Commit(groups, decisions.nodes, decisions.assignments, seconds)
 
     def _keep_group(self, group_id: str, state: int, key: int, record: bytes, now: float) -> None:
-        if state == PlacementGroupTableData.REMOVED:
+        if state == Phase.REMOVED:
             self.records.pop(group_id, None)
             self.removed.add(group_id, key, record, now)
         else:

@@ -59,7 +59,7 @@ class RunService(Observer):
             raise InvalidArgument("spec.function: a detached run takes a command")
 
         def start() -> None:
-            if (group := self._state.scheduler.groups.get(group_id)) is None:
+            if (group := self._state.scheduler.spec(group_id)) is None:
                 raise NotFound(f"no live group has the id {quote(group_id)}")
             call.principal.check_namespace(group.namespace)
             check_fits(request.spec, group.requirements.options)
@@ -97,7 +97,7 @@ class RunService(Observer):
         )
 
     def committed(self, commit: Commit) -> None:
-        for group, record, _ in commit.groups if self._supervisors else ():
+        for group, _, record, _ in commit.groups if self._supervisors else ():
             if supervisor := self._supervisors.get(group.id):
                 supervisor.follow(record)
         while self._unsupervised:

@@ -1,4 +1,4 @@
-"""Tracks agent processes: sends them their holdings, and decides when their nodes are dead."""
+"""Tracks agent processes: sends them their assignments, and decides when their nodes are dead."""
 
 import asyncio
 import math
@@ -19,12 +19,11 @@ from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
 _HEARTBEATS_PER_TIMEOUT = 5
-_LULL = 0.002
-_LONGEST_LAG = 0.02
+_BATCH_SECONDS = 0.005
 
 
 @dataclass(eq=False)
-class _Agent:
+class _AgentInfo:
     id: str
     heard: float
     address: str = ""
@@ -34,7 +33,7 @@ class _Agent:
     synced: bool = False
     """Whether `call` has had the opening list, and so can take changes to it."""
     unsent: list[Holding] = field(default_factory=list)
-    inquest: asyncio.Task[None] | None = None
+    probing: asyncio.Task[None] | None = None
 
 
 class Agents(Observer):
@@ -48,12 +47,11 @@ class Agents(Observer):
         self._scheduler = loop.state.scheduler
         self._identity = identity
         self._timeout = node_timeout
-        self._agents: dict[str, _Agent] = {}
-        self._of_node: dict[str, _Agent] = {}
-        self._buried: set[str] = set()
+        self._agents: dict[str, _AgentInfo] = {}
+        self._of_node: dict[str, _AgentInfo] = {}
+        self._newly_dead: set[str] = set()
         """The nodes that have died in this turn, and so are not among the stored dead yet."""
-        self._lagging: dict[_Agent, None] = {}
-        self._last_lag = 0.0
+        self._batched: dict[_AgentInfo, None] = {}
         for node_id in self._scheduler.node_ids:
             self._adopt(self._agent(self._scheduler.node_record(node_id).agent_id), node_id)
 
@@ -71,8 +69,8 @@ class Agents(Observer):
         superseded, agent.call, agent.synced = agent.call, call, False
         if superseded is not None and superseded is not call:
             superseded.finish()
-        if agent.inquest is not None:
-            agent.inquest.cancel()
+        if agent.probing is not None:
+            agent.probing.cancel()
         agent.heard = clock.now()
         call.on_close(partial(self._loop.submit, partial(self._detach, agent, call, probe)))
 
@@ -90,7 +88,9 @@ class Agents(Observer):
         self.listen(call, agent_id, process_id, probe)
         agent = self._agents[agent_id]
         agent.address = address
-        self._bury(agent.nodes.keys() - {node.node_id for node in nodes}, "its agent retired it")
+        self._mark_dead(
+            agent.nodes.keys() - {node.node_id for node in nodes}, "its agent retired it"
+        )
         for node_id in agent.nodes:
             self._scheduler.set_reachable(node_id, True)
         self._register(agent, nodes)
@@ -100,7 +100,7 @@ class Agents(Observer):
     def report(
         self,
         agent_id: str,
-        holdings: Iterable[HoldingReport],
+        reports: Iterable[HoldingReport],
         added: list[Node],
         retired: Iterable[str],
     ) -> None:
@@ -111,23 +111,23 @@ class Agents(Observer):
         if added:
             self._check_new(agent_id, added)
             self._register(agent, added)
-        for report in holdings:
+        for report in reports:
             if report.node_id in agent.nodes:
                 self._scheduler.report(report)
-        self._bury(agent.nodes.keys() & retired, "its agent retired it")
+        self._mark_dead(agent.nodes.keys() & retired, "its agent retired it")
 
     def committed(self, commit: Commit) -> None:
-        urgent: dict[_Agent, None] = {}
-        unhurried: dict[_Agent, None] = {}
-        for holding in commit.holdings:
-            if (agent := self._of_node.get(holding.node_id)) and agent.synced:
-                agent.unsent.append(holding)
-                if holding.bundles and holding.placement_group_id not in self.unhurried:
+        urgent: dict[_AgentInfo, None] = {}
+        unhurried: dict[_AgentInfo, None] = {}
+        for assignment in commit.assignments:
+            if (agent := self._of_node.get(assignment.node_id)) and agent.synced:
+                agent.unsent.append(assignment)
+                if assignment.bundles and assignment.placement_group_id not in self.unhurried:
                     urgent[agent] = None
                 else:
                     unhurried[agent] = None
         self.unhurried.clear()
-        self._buried.clear()
+        self._newly_dead.clear()
         for agent in urgent:
             self._send(agent, AttachAgentResponse())
         if unhurried:
@@ -146,17 +146,17 @@ class Agents(Observer):
             agent.heard = now
 
     def close(self) -> None:
-        """Stop knocking on ports."""
+        """Stop the liveness probes."""
         for agent in self._agents.values():
-            if agent.inquest is not None:
-                agent.inquest.cancel()
+            if agent.probing is not None:
+                agent.probing.cancel()
 
-    def _agent(self, agent_id: str) -> _Agent:
+    def _agent(self, agent_id: str) -> _AgentInfo:
         if agent_id not in self._agents:
-            self._agents[agent_id] = _Agent(agent_id, clock.now())
+            self._agents[agent_id] = _AgentInfo(agent_id, clock.now())
         return self._agents[agent_id]
 
-    def _adopt(self, agent: _Agent, node_id: str) -> None:
+    def _adopt(self, agent: _AgentInfo, node_id: str) -> None:
         agent.nodes[node_id] = None
         self._of_node[node_id] = agent
 
@@ -169,31 +169,33 @@ class Agents(Observer):
                 raise AlreadyExists(f"node_id: {node.node_id!r} belongs to another agent")
         limits.check_count(count, limits.NODES, "nodes", "the cluster")
 
-    def _register(self, agent: _Agent, nodes: Sequence[Node]) -> None:
+    def _register(self, agent: _AgentInfo, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node.node_id in agent.nodes:
-                self._scheduler.withhold(node.node_id, node.resources_withheld)
+                self._scheduler.set_external_usage(node.node_id, node.resources_withheld)
                 continue
             if node.outlives_agent:
                 # Its id is not the agent's to choose, so it cannot rejoin under another.
                 self._state.forget_dead_node(node.node_id)
-                self._buried.discard(node.node_id)
-            if not (node.node_id in self._buried or self._state.dead_nodes.get(node.node_id)):
+                self._newly_dead.discard(node.node_id)
+            if not (node.node_id in self._newly_dead or self._state.dead_nodes.get(node.node_id)):
                 node.agent_id, node.address = agent.id, agent.address
                 node.sequence = next(self._state.sequence)
                 self._scheduler.add_node(node)
                 self._adopt(agent, node.node_id)
 
-    def _bury(self, node_ids: Iterable[str], cause: str) -> None:
+    def _mark_dead(self, node_ids: Iterable[str], cause: str) -> None:
         for node_id in sorted(node_ids):
             del self._of_node.pop(node_id).nodes[node_id]
             self._scheduler.node_died(node_id, cause)
-            self._buried.add(node_id)
+            self._newly_dead.add(node_id)
 
-    def _sync(self, agent: _Agent, call: Call, dead: list[str]) -> bool:
+    def _sync(self, agent: _AgentInfo, call: Call, dead: list[str]) -> bool:
         if agent.call is call:
             agent.synced = True
-            agent.unsent = [held for node in agent.nodes for held in self._scheduler.holdings(node)]
+            agent.unsent = [
+                held for node in agent.nodes for held in self._scheduler.assignments(node)
+            ]
             last = AttachAgentResponse(
                 synced=True,
                 dead_node_ids=dead,
@@ -203,42 +205,39 @@ class Agents(Observer):
             self._send(agent, last)
         return True
 
-    def _send_soon(self, agents: dict[_Agent, None]) -> None:
-        """A message costs more than the scheduling behind it, so what can wait shares one."""
-        self._last_lag = clock.now()
-        if not self._lagging:
-            asyncio.get_running_loop().call_later(_LULL, self._send_lagging, self._last_lag)
-        self._lagging |= agents
+    def _send_soon(self, agents: dict[_AgentInfo, None]) -> None:
+        """What nobody waits for shares a message, or single calls take 1.3-1.7 times as long."""
+        if not self._batched:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._send_batched)
+        self._batched |= agents
 
-    def _send_lagging(self, since: float) -> None:
-        """Wait for a lull, but not for long."""
-        if (wait := min(self._last_lag + _LULL, since + _LONGEST_LAG) - clock.now()) > 0:
-            asyncio.get_running_loop().call_later(wait, self._send_lagging, since)
-            return
-        while self._lagging:
-            if (agent := self._lagging.popitem()[0]).synced and agent.unsent:
+    def _send_batched(self) -> None:
+        while self._batched:
+            if (agent := self._batched.popitem()[0]).synced and agent.unsent:
                 self._send(agent, AttachAgentResponse())
 
-    def _send(self, agent: _Agent, last: AttachAgentResponse) -> None:
+    def _send(self, agent: _AgentInfo, last: AttachAgentResponse) -> None:
         assert agent.call is not None
-        holdings, agent.unsent = agent.unsent, []
-        for holding in holdings:
-            if holding.bundles:
-                secret = self._identity.group_secret(holding.placement_group_id)
-                holding.secret_digest = digest(secret)
-        for chunk, is_last in pages.chunks([holding.SerializeToString() for holding in holdings]):
+        assignments, agent.unsent = agent.unsent, []
+        for assignment in assignments:
+            if assignment.bundles:
+                secret = self._identity.group_secret(assignment.placement_group_id)
+                assignment.secret_digest = digest(secret)
+        for chunk, is_last in pages.chunks(
+            [assignment.SerializeToString() for assignment in assignments]
+        ):
             agent.call.send(pages.respond(chunk, last if is_last else AttachAgentResponse()))
 
-    def _detach(self, agent: _Agent, call: Call, probe: Probe | None) -> None:
+    def _detach(self, agent: _AgentInfo, call: Call, probe: Probe | None) -> None:
         if agent.call is not call:
             return
         agent.call, agent.synced = None, False
         for node_id in agent.nodes:
             self._scheduler.set_reachable(node_id, False)
         if probe is not None and agent.nodes:
-            agent.inquest = asyncio.create_task(self._hold_inquest(agent, probe))
+            agent.probing = asyncio.create_task(self._probe(agent, probe))
 
-    async def _hold_inquest(self, agent: _Agent, probe: Probe) -> None:
+    async def _probe(self, agent: _AgentInfo, probe: Probe) -> None:
         def conclude() -> None:
             if agent.call is None:
                 self._lose(agent, "its agent's process ended")
@@ -246,15 +245,15 @@ class Agents(Observer):
         if await probe.refused():
             self._loop.submit(conclude)
 
-    def _lose(self, agent: _Agent, cause: str) -> None:
+    def _lose(self, agent: _AgentInfo, cause: str) -> None:
         nodes = map(self._scheduler.node_record, agent.nodes)
-        self._bury([node.node_id for node in nodes if not node.outlives_agent], cause)
+        self._mark_dead([node.node_id for node in nodes if not node.outlives_agent], cause)
         if agent.nodes:
             agent.heard = math.inf
             if agent.call is not None:
                 agent.call.finish()
             return
-        if agent.inquest is not None:
-            agent.inquest.cancel()
+        if agent.probing is not None:
+            agent.probing.cancel()
         if agent.call is None and self._agents.get(agent.id) is agent:
             del self._agents[agent.id]

@@ -1,22 +1,24 @@
 """Ties groups to the clients that made them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
+from gcs.core import Phase
+from gcs.core.slicing import Sliced, for_each
 from gcs.server.auth.access import Call
 from gcs.server.engine import clock
-from gcs.server.engine.loop import Loop, Observer, Unfinished
+from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs.server.settings import Settings
-from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 log = structlog.get_logger()
 
 _KEEPALIVE_SECONDS = 10.0
-_REMOVALS_PER_TURN = 500
+_REMOVALS_PER_SLICE = 500
 
 
 def keepalive_options(settings: Settings) -> dict[str, int]:
@@ -48,7 +50,7 @@ class Leases(Observer):
         self._settings = settings
         self._groups: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._holders: defaultdict[str, set[Call]] = defaultdict(set)
-        for group in scheduler.groups.values():
+        for group in scheduler.specs():
             if group.lease_id:
                 self._groups[group.lease_id][group.id] = None
         # Nothing shows that these clients have gone: they may only be slow to find the daemon.
@@ -77,25 +79,17 @@ class Leases(Observer):
         if lease_id not in self._holders:
             self._miss(lease_id)
 
-    def ending(self, lease_id: str, cause: str) -> Callable[[], None]:
-        """An event that removes the groups which a lease has when it is first run."""
-        doomed: list[str] = []
-
-        def end() -> None:
-            if not doomed:
-                self._absent.pop(lease_id, None)
-                # Those that wait go first, or they would be given what the others free.
-                doomed.extend(sorted(self.groups(lease_id), key=self._waits))
-            for _ in range(min(len(doomed), _REMOVALS_PER_TURN)):
-                self._scheduler.remove(doomed.pop(), cause)
-            if doomed:
-                raise Unfinished
-
-        return end
+    def end(self, lease_id: str, cause: str) -> Sliced[None]:
+        """Remove the groups that a lease has when this begins."""
+        self._absent.pop(lease_id, None)
+        # Those that wait go first, or they would be given what the others free.
+        doomed = sorted(self.groups(lease_id), key=self._scheduler.is_waiting)[::-1]
+        remove = partial(self._scheduler.remove, cause=cause)
+        yield from for_each(doomed, remove, _REMOVALS_PER_SLICE)
 
     def committed(self, commit: Commit) -> None:
-        for group, _, _ in commit.groups:
-            if group.state == PlacementGroupTableData.REMOVED and group.lease_id in self._groups:
+        for group, phase, _, _ in commit.groups:
+            if phase is Phase.REMOVED and group.lease_id in self._groups:
                 self._groups[group.lease_id].pop(group.id, None)
                 if not self._groups[group.lease_id]:
                     del self._groups[group.lease_id]
@@ -107,14 +101,10 @@ class Leases(Observer):
                     log.info("a lease expired", groups=count)
                 del self._absent[lease_id]
                 cause = "its lease expired: the client that created it went away"
-                self._loop.submit(self.ending(lease_id, cause))
+                self._loop.submit(partial(self._loop.start, self.end(lease_id, cause)))
 
     def excuse_stall(self, now: float) -> None:
         self._absent = {key: absence._replace(since=now) for key, absence in self._absent.items()}
-
-    def _waits(self, group_id: str) -> bool:
-        group = self._scheduler.groups.get(group_id)
-        return group is not None and group.want is not None
 
     def _miss(self, lease_id: str) -> None:
         if lease_id in self._groups:

@@ -115,7 +115,7 @@ class Quarantine:
             node_id, known = spec.node_id, spec.node_id in self._scheduler.node_ids
             nodes[node_id] = QuarantinedNode(node_id=node_id, hostname=spec.hostname, known=known)
             if known:
-                assignments = self._scheduler.holdings(node_id)
+                assignments = self._scheduler.assignments(node_id)
                 recorded.update((node_id, a.placement_group_id, a.epoch) for a in assignments)
         for held in request.holdings:
             node = nodes.get(held.node_id)

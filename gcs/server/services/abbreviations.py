@@ -1,7 +1,7 @@
 """Finds a group from what a person types: its name, even once removed, or the start of its id."""
 
 from gcs.server.auth.principal import Principal
-from gcs.server.engine.state import State
+from gcs.server.engine.state import DaemonState
 from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, NotFound, quote
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -10,7 +10,7 @@ from gcs_protos.v1.group_service_pb2 import GetPlacementGroupRequest
 _SHORTEST_PREFIX = 4
 
 
-def expand(state: State, caller: Principal, request: GetPlacementGroupRequest) -> str:
+def expand(state: DaemonState, caller: Principal, request: GetPlacementGroupRequest) -> str:
     """The id that is meant. It tells the caller nothing of groups that it may not see."""
     typed = limits.check_name(request.name_or_id, "name_or_id")
     namespace, scope = caller.resolve_namespace(request.namespace), caller.namespace
@@ -27,9 +27,9 @@ def expand(state: State, caller: Principal, request: GetPlacementGroupRequest) -
             return record.placement_group_id
         if record.placement_group_id.startswith(typed) and scope in (None, record.namespace):
             prefixed.append(record.placement_group_id)
-    for group_id, group in state.scheduler.groups.items():
-        if group_id.startswith(typed) and scope in (None, group.namespace):
-            prefixed.append(group_id)
+    for group in state.scheduler.specs():
+        if group.id.startswith(typed) and scope in (None, group.namespace):
+            prefixed.append(group.id)
     if len(typed) < _SHORTEST_PREFIX or not prefixed:
         raise NotFound(f"no group in the namespace {namespace!r} is called {quote(typed)}")
     if len(prefixed) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from gcs.core import NewGroup
+from gcs.core import GroupSpec, Phase
 from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine import clock, pages
@@ -23,7 +23,6 @@ from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
-_CONFIRMATION_PATIENCE = 0.005
 _ID_BYTES = 12
 _ID = re.compile(f"[0-9a-f]{{{2 * _ID_BYTES}}}")
 
@@ -58,11 +57,10 @@ class GroupService:
         if not request.groups:
             raise InvalidArgument("groups: needs at least one group")
         parsed = _parse_specs(request.groups)
-        hold_until = None if request.next_step == request.WAIT else 0.0
 
         def create() -> list[str]:
             new = [
-                NewGroup(
+                GroupSpec(
                     id=secrets.token_hex(_ID_BYTES),
                     sequence=next(self._state.sequence),
                     name=name,
@@ -82,14 +80,8 @@ class GroupService:
             return ids
 
         def respond(ids: Sequence[str]) -> bytes | None:
-            nonlocal hold_until
             # The last is likely to be the last answered, so this usually stops at once.
-            if not all(map(self._is_answered, reversed(ids))):
-                return None
-            if hold_until is None:
-                hold_until = clock.now() + _CONFIRMATION_PATIENCE
-            patient = clock.now() < hold_until and not self._loop.busy
-            if patient and any(map(self._is_prepared, reversed(ids))):
+            if not all(map(self._scheduler.is_answered, reversed(ids))):
                 return None
             rest = pb.CreatePlacementGroupsResponse(secrets=map(self._identity.group_secret, ids))
             return pages.respond([self._record(group_id) for group_id in ids], rest)
@@ -126,8 +118,7 @@ class GroupService:
         group_id, record = self._find(call, request.name_or_id, request.namespace)
 
         def check(records: Sequence[bytes]) -> None:
-            group = self._scheduler.groups.get(group_id)
-            if group is None or group.state == PlacementGroupTableData.CREATED:
+            if self._scheduler.phase(group_id) in (Phase.CREATED, Phase.REMOVED):
                 call.finish(pages.respond(records, pb.WaitPlacementGroupResponse()))
 
         self._watches.add(call, ("group", group_id), check)
@@ -140,7 +131,7 @@ class GroupService:
 
         def send(records: Sequence[bytes]) -> None:
             send_records(call, pb.WatchPlacementGroupsResponse, records, self._state.revision)
-            if group_id and group_id not in self._scheduler.groups:
+            if group_id and not self._scheduler.spec(group_id):
                 call.finish()
 
         topic: Topic = EVERYTHING if namespace is None else ("namespace", namespace)
@@ -169,7 +160,7 @@ class GroupService:
 
     def end_lease(self, call: Call, request: pb.EndLeaseRequest) -> None:
         cause = "the client that created it was closed"
-        end = self._leases.ending(_lease_of(call, request.lease_id), cause)
+        end = partial(self._leases.end, _lease_of(call, request.lease_id), cause)
         self._loop.write(call, request, request.request_id, end, lambda _: pb.EndLeaseResponse())
 
     def pause_placement_group(self, call: Call, request: pb.PausePlacementGroupRequest) -> None:
@@ -180,7 +171,7 @@ class GroupService:
 
     def explain_placement_group(self, call: Call, request: pb.ExplainPlacementGroupRequest) -> None:
         group_id, record = self._find(call, request.name_or_id, request.namespace)
-        if group_id not in self._scheduler.groups:
+        if not self._scheduler.spec(group_id):
             cause = PlacementGroupTableData.FromString(record).removal_cause
             raise FailedPrecondition(f"placement group {group_id} was removed: {cause}")
         explanation = self._scheduler.explain(group_id, clock.now())
@@ -189,8 +180,8 @@ class GroupService:
     def plan(self, call: Call, request: pb.PlanRequest) -> None:
         _, _, requirements = _parse_spec(request.group, "group.")
         namespace = call.principal.resolve_namespace(request.namespace)
-        with self._scheduler.survey.supposing(parse_hypothetical(request.hypothetical_nodes)):
-            explanation = self._scheduler.plan(requirements, namespace, clock.now())
+        with self._scheduler.nodes.supposing(parse_hypothetical(request.hypothetical_nodes)):
+            explanation = self._scheduler.plan(requirements, namespace)
         call.finish(pb.PlanResponse(explanation=explanation))
 
     def _change(
@@ -204,7 +195,7 @@ class GroupService:
         self._check_access(call, group_id)
 
         def respond(_: object) -> bytes | None:
-            if not self._is_answered(group_id):
+            if not self._scheduler.is_answered(group_id):
                 return None
             return pages.respond([self._record(group_id)], response_type())
 
@@ -223,18 +214,10 @@ class GroupService:
         call.principal.check_group(group_id)
         if call.principal.namespace is None:
             return
-        if group := self._scheduler.groups.get(group_id):
+        if group := self._scheduler.spec(group_id):
             call.principal.check_namespace(group.namespace)
         elif record := self._state.record(group_id):
             call.principal.check_namespace(PlacementGroupTableData.FromString(record).namespace)
-
-    def _is_answered(self, group_id: str) -> bool:
-        group = self._scheduler.groups.get(group_id)
-        return group is None or group.answered
-
-    def _is_prepared(self, group_id: str) -> bool:
-        group = self._scheduler.groups.get(group_id)
-        return group is not None and group.state == PlacementGroupTableData.PREPARED
 
     def _record(self, group_id: str) -> bytes:
         """A group's record, or for one that has been collected, as much as is known of it."""
@@ -248,7 +231,7 @@ class GroupService:
         )
 
     def _records_in(self, namespace: str | None) -> list[bytes]:
-        records, groups = self._state.records, self._scheduler.groups.values()
+        records, groups = self._state.records, self._scheduler.specs()
         return [records[group.id] for group in groups if namespace in (None, group.namespace)]
 
 

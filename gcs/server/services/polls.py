@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gcs.server.auth.access import Call
 from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Observer
-from gcs.server.engine.state import Commit, State
+from gcs.server.engine.state import Commit, DaemonState
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.records_pb2 import EncodedRecords
 
@@ -14,7 +14,7 @@ from gcs_protos.v1.records_pb2 import EncodedRecords
 class Polls(Observer):
     """Keeps the long polls that wait for a change. With none, a commit costs nothing here."""
 
-    def __init__(self, state: State, cluster_id: str) -> None:
+    def __init__(self, state: DaemonState, cluster_id: str) -> None:
         self._state = state
         self._cluster_id = cluster_id
         self._waiting: dict[Call, asyncio.TimerHandle] = {}
@@ -56,7 +56,7 @@ class Polls(Observer):
     def _send(self, calls: list[Call]) -> None:
         header, scheduler = self._header(), self._state.scheduler
         requests, nodes = scheduler.demand(header.time), self._state.node_records()
-        rest = [part.SerializeToString() for part in scheduler.survey.conditions()]
+        rest = [part.SerializeToString() for part in scheduler.nodes.conditions()]
         for call in calls:
             task = asyncio.create_task(_stream(call, _parts(header, requests, nodes, rest)))
             self._sending.add(task)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from gcs.core.state.events import Created
 from gcs.server.auth.access import Call
 from gcs.server.engine import pages
 from gcs.server.engine.loop import Observer
-from gcs.server.engine.state import Commit, State
+from gcs.server.engine.state import Commit, DaemonState
 from gcs_common.model.errors import Expired
 
 Topic: TypeAlias = tuple[Literal["group", "namespace", "lease", "all"], str]
@@ -30,7 +31,7 @@ class _Past(NamedTuple):
 class Watches(Observer):
     """Who watches what, and the latest commits of this term."""
 
-    def __init__(self, state: State, window_bytes: int) -> None:
+    def __init__(self, state: DaemonState, window_bytes: int) -> None:
         self._state = state
         self._sinks: dict[Topic, set[Sink]] = {}
         self._window: deque[_Past] = deque()
@@ -72,11 +73,11 @@ class Watches(Observer):
             return
         batches: defaultdict[Sink, list[bytes]] = defaultdict(list)
         changes, size = [], 0
-        for group, record, created in commit.groups:
+        for group, _, record, events in commit.groups:
             changes.append((group.id, group.namespace, record))
             size += len(record) + _CHANGE_BYTES
             topics: list[Topic] = [("group", group.id), ("namespace", group.namespace), EVERYTHING]
-            if not created:
+            if not (events and isinstance(events[0], Created)):  # Its creator has the reply.
                 topics.append(("lease", group.lease_id))
             for topic in topics:
                 for sink in self._sinks.get(topic, ()):

@@ -9,11 +9,11 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from gcs import logs
+from gcs.core import Phase
 from gcs.server.auth.access import Call
 from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs_protos.v1.autoscaler_service_pb2 import ReportAutoscalerRequest
-from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
 
 log = structlog.get_logger()
@@ -73,9 +73,8 @@ class AuditLog(Observer):
                 log.info("a node is draining", **facts)
             else:
                 log.info("a node is in use", **facts, resources=dict(node.resources_total))
-        for group, _, _ in commit.groups:
-            if group.state == PlacementGroupTableData.RESCHEDULING:
+        for group, phase, _, _ in commit.groups:
+            if phase is Phase.RESCHEDULING:
                 log.info("a group is rescheduling", group=group.id, name=group.name)
             elif self._debugging:
-                state = PlacementGroupTableData.State.Name(group.state)
-                log.debug("a group changed", group=group.id, name=group.name, state=state)
+                log.debug("a group changed", group=group.id, name=group.name, state=phase.name)

@@ -2,11 +2,11 @@
 
 import asyncio
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from prometheus_client.core import (
@@ -16,25 +16,21 @@ from prometheus_client.core import (
     Metric,
 )
 
-from gcs.core import Scheduler
-from gcs.core.wants import Kind
+from gcs.core import Phase
+from gcs.core.slicing import UNFINISHED, Budget
+from gcs.core.state.events import Confirmed
+from gcs.core.views.statistics import Statistics
 from gcs.rpc import Call, Router
 from gcs.server.engine import clock
 from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs_common.model.errors import Unavailable
-from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amounts
-from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
-
-T = TypeVar("T")
+from gcs_common.model.quantities import UNIT, to_amounts
 
 _LATENCIES = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10)
 _WAITS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 14400, 86400)
 _OPTIONS = [*map(str, range(8)), "8+"]
-_STATES = (Record.PENDING, Record.PREPARED, Record.CREATED, Record.RESCHEDULING, Record.PAUSED)
-_RESOURCES = (CPU, GPU, MEMORY)
 _CODES = {status.value[0]: status.name for status in grpc.StatusCode}
-_SLICE = 2000
 # A loop that never waits would keep the interpreter from the thread on which gRPC hears calls.
 _PAUSE = 0.002
 
@@ -63,8 +59,6 @@ class Metrics(Observer):
     def __init__(self, router: Router[Any]) -> None:
         self._methods = router.methods
         self._loop: Loop | None = None
-        self._assigned: set[str] = set()
-        """The groups whose nodes have yet to confirm."""
         self._placements = dict.fromkeys(_OPTIONS, 0)
         self._repairs = 0
         self._waits, self._commits = _Histogram(_WAITS), _Histogram()
@@ -74,32 +68,28 @@ class Metrics(Observer):
 
     def follow(self, loop: Loop) -> None:
         """Measure a term that has just begun."""
-        self._loop, self._assigned = loop, set()
+        self._loop = loop
         loop.observers.append(self)
         loop.stopped.add_done_callback(self._forget_term)
 
     def committed(self, commit: Commit) -> None:
         if commit.seconds:
             self._commits.observe(commit.seconds)
-        for group, _, _ in commit.groups:
-            if group.unconfirmed:
-                self._assigned.add(group.id)
-            elif group.id in self._assigned:
-                self._assigned.remove(group.id)
-                if not (placement := group.placement) or placement.missing:
-                    continue
-                if min(placement.epochs) < max(placement.epochs):
-                    self._repairs += 1
-                else:
-                    self._placements[_option_label(placement.option_index)] += 1
-                    self._waits.observe(clock.now() - group.waiting_since)
+        for event in [event for change in commit.groups for event in change.events]:
+            if isinstance(event, Confirmed) and event.whole:
+                self._placements[_option_label(event.option_index)] += 1
+                self._waits.observe(event.waited)
+            elif isinstance(event, Confirmed):
+                self._repairs += 1
 
     async def collect(self) -> list[Metric]:
         """Every metric. A large cluster is counted in slices, between which the daemon serves."""
         if self._loop is None:
             raise Unavailable("this daemon is not serving now")
-        scheduler = self._loop.state.scheduler
-        return [*await _count_groups(scheduler), *await _count_nodes(scheduler), *self._counted()]
+        counting = self._loop.state.scheduler.statistics(clock.now())
+        while (statistics := Budget().run(counting, slices=1)) is UNFINISHED:
+            await asyncio.sleep(_PAUSE)
+        return [*_gauges(statistics), *self._counted()]
 
     def _forget_term(self, stopped: asyncio.Future[None]) -> None:
         if self._loop and self._loop.stopped is stopped:
@@ -135,71 +125,29 @@ class Metrics(Observer):
         yield latencies
 
 
-async def _count_groups(scheduler: Scheduler) -> list[Metric]:
-    states: Counter[int] = Counter()
-    queue, placed, infeasible = dict.fromkeys(Kind, 0), dict.fromkeys(_OPTIONS, 0), 0
-    longest_wait, now = 0.0, clock.now()
-    async for groups in _slices(scheduler.groups.values()):
-        states.update(group.state for group in groups)
-        for group in groups:
-            if group.placement:
-                placed[_option_label(group.placement.option_index)] += 1
-            if want := group.want:
-                queue[want.kind] += 1
-                infeasible += group.infeasible
-                if want.kind in (Kind.NEW, Kind.REPAIR):
-                    longest_wait = max(longest_wait, now - group.waiting_since)
-    by_state = {Record.State.Name(state): states[state] for state in _STATES}
-    by_kind = {kind.name.lower(): count for kind, count in queue.items()}
+def _gauges(counts: Statistics) -> list[Metric]:
+    phases = {phase.name: counts.phases[phase] for phase in Phase if phase is not Phase.REMOVED}
+    placed = dict.fromkeys(_OPTIONS, 0)
+    for index, count in counts.active_options.items():
+        placed[_option_label(index)] += count
+    offered, free = (to_amounts(tuple(units.items())) for units in (counts.total, counts.free))
+    stranded = {cause: units / UNIT for cause, units in counts.stranded_gpus.items()}
+    gauge = GaugeMetricFamily
     return [
-        _family(GaugeMetricFamily, "groups", "Live groups.", "state", by_state),
-        _family(GaugeMetricFamily, "placed_groups", "Groups that hold bundles.", "option", placed),
-        _family(GaugeMetricFamily, "queue_depth", "Groups that want bundles.", "kind", by_kind),
-        GaugeMetricFamily("gcs_infeasible_groups", "Groups that no nodes could hold.", infeasible),
-        GaugeMetricFamily(
-            "gcs_longest_wait_seconds", "Of a group that is not whole.", longest_wait
-        ),
-    ]
-
-
-async def _count_nodes(scheduler: Scheduler) -> list[Metric]:
-    states = dict.fromkeys(("usable", "draining", "unreachable", "backed_off"), 0)
-    stranded = dict.fromkeys(("fragment", "no_cpu_or_memory", "unusable_node"), 0)
-    total, free = dict.fromkeys(_RESOURCES, 0), dict.fromkeys(_RESOURCES, 0)
-    async for node_ids in _slices(scheduler.node_ids):
-        for node, left, devices in scheduler.survey.capacity(node_ids):
-            for name in _RESOURCES:
-                total[name] += node.total.get(name, 0)
-                free[name] += left.get(name, 0)
-            if not node.usable:
-                impaired = "backed_off" if node.reachable else "unreachable"
-                states["draining" if node.drained else impaired] += 1
-                stranded["unusable_node"] += sum(devices)
-                continue
-            states["usable"] += 1
-            whole = devices.count(UNIT) * UNIT
-            stranded["fragment"] += sum(devices) - whole
-            if left.get(CPU, UNIT) < UNIT or left.get(MEMORY) == 0:
-                stranded["no_cpu_or_memory"] += whole
-    offered, available = to_amounts(tuple(total.items())), to_amounts(tuple(free.items()))
-    gpus = {cause: units / UNIT for cause, units in stranded.items()}
-    return [
-        _family(GaugeMetricFamily, "nodes", "Live nodes.", "state", states),
-        _family(GaugeMetricFamily, "resources_capacity", "What nodes offer.", "resource", offered),
-        _family(GaugeMetricFamily, "resources_available", "What is free.", "resource", available),
-        _family(GaugeMetricFamily, "stranded_gpus", "Free, but hard to use.", "cause", gpus),
+        _family(gauge, "groups", "Live groups.", "state", phases),
+        _family(gauge, "placed_groups", "Groups that hold bundles.", "option", placed),
+        _family(gauge, "queue_depth", "Groups that want bundles.", "kind", counts.requests),
+        gauge("gcs_infeasible_groups", "Groups that no nodes could hold.", counts.infeasible),
+        gauge("gcs_longest_wait_seconds", "Of a group that is not whole.", counts.longest_wait),
+        _family(gauge, "nodes", "Live nodes.", "state", counts.nodes),
+        _family(gauge, "resources_capacity", "What nodes offer.", "resource", offered),
+        _family(gauge, "resources_available", "What is free.", "resource", free),
+        _family(gauge, "stranded_gpus", "Free, but hard to use.", "cause", stranded),
     ]
 
 
 def _option_label(index: int) -> str:
     return _OPTIONS[min(index, len(_OPTIONS) - 1)]
-
-
-async def _slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
-    listed = list(items)
-    for start in range(0, len(listed), _SLICE):
-        yield listed[start : start + _SLICE]
-        await asyncio.sleep(_PAUSE)
 
 
 def _family(

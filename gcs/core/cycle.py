@@ -1,0 +1,174 @@
+"""The scheduling cycle.
+
+1. Reconcile the groups that changed, and offer freed capacity to those that wait.
+2. Pick the next request, in the policy's order.
+3. Admit and place each of its options in turn. The first that fits wins.
+4. Failing that, choose victims.
+5. Commit the placement, or else park the request until something could help it.
+"""
+
+from gcs.core.lifecycle.reconciler import Reconciler
+from gcs.core.placement import Candidate, Found, NoFit, Undecided
+from gcs.core.policy.hints import hinted
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.preemption import is_still_possible, preempt
+from gcs.core.queue import pacing
+from gcs.core.queue.attempts import Attempts
+from gcs.core.queue.feasibility import Feasibility
+from gcs.core.queue.queue import SchedulingQueue
+from gcs.core.queue.starvation import Starvation
+from gcs.core.slicing import SEARCH_STEPS, SLICE, Budget, Runner, Sliced
+from gcs.core.state import transitions
+from gcs.core.state.candidates import candidates_to_try
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import PendingRequest, Proposal, RequestKind
+from gcs.core.views.explain import passed_over
+from gcs_protos.v1.group_pb2 import Notice
+
+_REASONS = {
+    RequestKind.REPAIR: Notice.OVERDUE_REPAIR,
+    RequestKind.DRAIN: Notice.DRAIN,
+    RequestKind.UPGRADE: Notice.UPGRADE,
+}
+
+
+class Cycle:
+    """Gives pending requests their attempts, one bounded step at a time."""
+
+    def __init__(self, state: ClusterState, policy: SchedulingPolicy) -> None:
+        self._state, self._policy = state, policy
+        self._background, self._pacing = Runner(), pacing.Pacing(state)
+        self.queue = SchedulingQueue(state, policy)
+        self.feasibility = Feasibility(state, self.queue, self._background)
+        self._attempts = Attempts(state, policy, self.queue, self._background)
+        self._starvation = Starvation(state, policy, self.queue, self._background)
+        self.reconciler = Reconciler(state, policy, self.queue, self._starvation)
+
+    def step(self) -> bool:
+        """Do one step's work, and say whether there is more."""
+        state = self._state
+        self._pacing.begin_step()
+        busy = self._run()
+        self._pacing.answer_if_backlogged()
+        if not self._pacing.defers_background():
+            state.unsent.run_slice()
+            # Until every group is reconciled, capacity that is due to a move may look free.
+            if self._background and not state.dirty:
+                self._background.run_slice()
+                busy = self._run()
+        return busy or bool(self._background or state.unsent)
+
+    def _run(self) -> bool:
+        state, queue, attempts, spend = self._state, self.queue, self._attempts, self._pacing.spend
+        while self._pacing.has_time:
+            # 1. Reconcile.
+            if state.dirty:
+                group = next(iter(state.dirty))
+                spend(pacing.reconcile_steps(group), backlog=group.cache.lost_node)
+                self.reconciler.reconcile(group)
+            elif state.clock.is_due():
+                spend(pacing.EVENT_STEPS)
+                state.clock.fire()
+            elif state.freed:
+                spend(pacing.EVENT_STEPS)
+                state.reservations.refresh_external(node := state.freed.popitem()[0])
+                queue.unschedulable.offer(node)
+            elif queue.active.advance_scan():
+                spend(pacing.attempt_steps(state), backlog=True)
+            # 2. Pick the next request.
+            elif (head := queue.active.head()) and not attempts.must_wait(head):
+                request = queue.active.pop(head)
+                backlog = request is None or request.group.cache.answered
+                steps = attempts.run(request, self._attempt(request)) if request else 0
+                spend(steps + pacing.attempt_steps(state, request), backlog=backlog)
+            elif attempts.repeated:
+                spend(SLICE, backlog=True)
+                attempts.repeated.run_slice()
+            else:
+                return False
+        return True
+
+    def _attempt(self, request: PendingRequest) -> Sliced[None]:
+        if self.queue.is_behind_its_like(request):
+            waiting = self.queue.park(request)
+        else:
+            steps = self._attempts.search_steps(request)
+            outcome = yield from self.propose(request, steps)
+            if isinstance(outcome, Proposal):
+                if not self._commit(request, outcome):
+                    self._attempts.repeat(request, self._repeat(request, outcome, steps))
+                return
+            waiting = self.queue.park(request)
+            if isinstance(outcome, Undecided):
+                self._attempts.retry_later(waiting)
+            yield from self.feasibility.check(waiting)
+        transitions.answer(self._state, request.group, waiting.infeasible)
+
+    def propose(self, request: PendingRequest, steps: int) -> Sliced[Proposal | NoFit | Undecided]:
+        """Find the first placement that a request can have. This changes nothing."""
+        state, policy = self._state, self._policy
+        candidates = candidates_to_try(state, request)
+        proposal, undecided = yield from self._place(request, candidates, steps)
+        # 4. Choose victims.
+        if proposal is None:
+            proposal = yield from preempt(state, policy, request, candidates, self.queue.overdue)
+        if proposal is None:
+            return Undecided() if undecided else NoFit()
+        if proposal.option_index:
+            reasons = yield from passed_over(state, policy, request, proposal, undecided)
+            proposal = proposal._replace(passed_over=reasons)
+        return proposal
+
+    def _place(
+        self, request: PendingRequest, candidates: list[Candidate], steps: int
+    ) -> Sliced[tuple[Proposal | None, list[int]]]:
+        """3. The first candidate that fits free capacity, and the options that were undecided."""
+        state, undecided, budget = self._state, list[int](), Budget()
+        for candidate in candidates:
+            admitted = self._policy.admit(request, candidate)
+            outcome = hinted(state, request.group, admitted) or (
+                yield from admitted.search(state.capacity, budget=steps)
+            )
+            if isinstance(outcome, Found):
+                return Proposal(candidate.option_index, candidate.new_slots(outcome)), undecided
+            if isinstance(outcome, Undecided):
+                undecided.append(candidate.option_index)
+            if budget.spend(SEARCH_STEPS):
+                yield
+        return None, undecided
+
+    def _commit(self, request: PendingRequest, proposal: Proposal) -> bool:
+        """5. Act on a proposal, unless the cluster has changed during a pause in its search."""
+        state, policy, group = self._state, self._policy, request.group
+        gives_up_nothing = not group.nodes or (
+            request.kind is RequestKind.REPAIR and group.stays_in_place(proposal)
+        )
+        if gives_up_nothing and not proposal.victims:
+            transitions.cancel_move(state, group)
+            committed = transitions.assign(state, group, proposal)
+        else:
+            reason = Notice.EVICTION if gives_up_nothing else _REASONS[request.kind]
+            committed = is_still_possible(state, policy, request, proposal) and (
+                transitions.plan_move(state, group, reason, proposal)
+            )
+        if committed:
+            # Were this undone before it is reconciled, the request would look unchanged there.
+            self.queue.update(group, None)
+            if self.queue.has_any_before(request.position):
+                self._starvation.note_overtaking()
+                self._attempts.note_placed(group)
+        return committed
+
+    def _repeat(self, request: PendingRequest, spoiled: Proposal, steps: int) -> Sliced[None]:
+        """Find the like of a placement that can no longer be had: its option, at no higher cost."""
+        state, like = self._state, (spoiled.option_index, request.group.stays_in_place(spoiled))
+        alike = [
+            c for c in candidates_to_try(state, request) if (c.option_index, any(c.fixed)) == like
+        ]
+        proposal, _ = yield from self._place(request, alike, steps)
+        if proposal is None and spoiled.victims:
+            proposal = yield from preempt(state, self._policy, request, alike, self.queue.overdue)
+        if not (
+            proposal and self._commit(request, proposal._replace(passed_over=spoiled.passed_over))
+        ):
+            self.queue.active.add(request)

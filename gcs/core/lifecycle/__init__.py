@@ -1,0 +1,1 @@
+"""Brings a group up to date after loss, confirmation, a planned move or a restart."""

@@ -1,0 +1,108 @@
+"""Brings one group up to date with what has happened to it and to its nodes."""
+
+import math
+
+from gcs.core.lifecycle import moves
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.queue.queue import SchedulingQueue
+from gcs.core.queue.requests import change_times, request_of
+from gcs.core.queue.starvation import Starvation
+from gcs.core.state import node_transitions, transitions
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.events import Fault
+from gcs.core.state.group import Group
+from gcs.core.state.node import NodeInfo
+from gcs_protos.v1.node_pb2 import HoldingReport
+
+
+class Reconciler:
+    """Confirmation, loss and timeouts. Events only change facts; `reconcile` draws conclusions."""
+
+    def __init__(
+        self,
+        state: ClusterState,
+        policy: SchedulingPolicy,
+        queue: SchedulingQueue,
+        starvation: Starvation,
+    ) -> None:
+        self._state, self._policy, self._queue, self._starvation = state, policy, queue, starvation
+        self.excused_until = 0.0
+        """No assignment times out before this, because the daemon itself was not listening."""
+
+    def reconcile(self, group: Group) -> None:
+        """Settle a group's losses and moves, queue what it asks for, and set its timer."""
+        state, status, cache = self._state, group.status, group.cache
+        state.dirty.pop(group, None)
+        if cache.lost_node:
+            self._take_loss(group)
+        if cache.unconfirmed and state.clock.now >= self._confirm_by(group):
+            self._undo(group, Fault.TIMED_OUT, list(cache.unconfirmed))
+        times = []
+        if status.notice or status.move or cache.evictor or status.pause_requested or state.drained:
+            moves.advance(state, group)
+            times += moves.change_times(state, group)
+        request = request_of(state, self._policy, group)
+        if request != cache.request:
+            self._queue.update(group, request)
+        if request:
+            times += change_times(state, request)
+        elif cache.unconfirmed:
+            times.append(self._confirm_by(group))
+        else:
+            transitions.answer(state, group, infeasible=False)
+        self._starvation.reconcile(group)
+        self._set_timer(group, times)
+
+    def report(self, group: Group, node: NodeInfo, report: HoldingReport) -> None:
+        """Take a node's answer, unless it is about an earlier assignment or notice."""
+        status, cache = group.status, group.cache
+        if cache.unconfirmed and node in cache.unconfirmed and report.epoch == status.epoch:
+            if report.refusal:
+                self._undo(group, Fault.REFUSED, [node], report.refusal)
+            else:
+                self._confirm(group, node, cache.unconfirmed)
+        notice, running = status.notice, cache.still_running
+        if notice and running and report.vacated_notice_id == notice.notice_id:
+            running.discard(node)
+            if not running:
+                self._state.enqueue(group)
+
+    def _confirm(self, group: Group, node: NodeInfo, unconfirmed: dict[NodeInfo, None]) -> None:
+        node.failures = 0
+        del unconfirmed[node]
+        if not unconfirmed:
+            transitions.confirm(self._state, group)
+
+    def _confirm_by(self, group: Group) -> float:
+        return max(group.cache.confirm_by, self.excused_until)
+
+    def _undo(self, group: Group, fault: Fault, nodes: list[NodeInfo], detail: str = "") -> None:
+        """Take back the last assignment, and only that."""
+        for node in nodes:
+            node_transitions.back_off(self._state, node)
+        transitions.lose(self._state, group, group.last_assigned(), fault, nodes, detail)
+
+    def _take_loss(self, group: Group) -> None:
+        state, status = self._state, group.status
+        group.cache.lost_node = False
+        if not (dead := [node for node in group.nodes if not node.alive]):
+            return
+        whole = len(dead) == len(group.nodes) or not group.divisible
+        if group.cache.unconfirmed and not whole:
+            self._undo(group, Fault.DIED, dead, dead[0].record.death_cause)
+            dead = [node for node in dead if node in group.nodes]
+        if dead and status.placement:
+            indexes = None if whole else status.placement.on(dead)
+            transitions.lose(state, group, indexes, Fault.DIED, dead, dead[0].record.death_cause)
+            if not group.nodes:
+                transitions.start_over(state, group)
+
+    def _set_timer(self, group: Group, times: list[float]) -> None:
+        clock, earliest = self._state.clock, math.inf
+        for time in times:
+            if clock.now < time < earliest:
+                earliest = time
+        if earliest < math.inf:
+            clock.set(group, earliest, self._state.enqueue)
+        else:
+            clock.cancel(group)

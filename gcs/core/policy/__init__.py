@@ -1,0 +1,1 @@
+"""Who goes first, who is admitted where, and who makes way. `interface` is what the rest sees."""

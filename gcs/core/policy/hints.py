@@ -1,0 +1,80 @@
+"""Checks a placement hint: the placement that an autoscaler bought its nodes for.
+
+A search sees all of the new nodes, and may give one group the room that was bought for another.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gcs.core.placement import Candidate, Cluster, Found, Slot
+from gcs.core.placement.node import amount
+from gcs.core.placement.problem import effective_strategies
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group
+from gcs.core.state.placement import Held, unzip
+from gcs_common.model.labels import NODE_ID, POOL
+from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.requirements import Bundle, Option
+from gcs_protos.v1.autoscaler_report_pb2 import IntendedBundle
+from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
+
+
+def hinted(state: ClusterState, group: Group, candidate: Candidate) -> Found | None:
+    """What was planned for a candidate, if the group can have exactly that now."""
+    for reported in group.cache.provisioning.options:
+        ours = reported.hint and reported.option_index == candidate.option_index
+        if ours and (found := _check(state, candidate, reported.hint)):
+            return found
+    return None
+
+
+def _check(
+    state: ClusterState, candidate: Candidate, entries: Sequence[IntendedBundle]
+) -> Found | None:
+    option = candidate.option
+    slots = list(candidate.fixed) or [None] * len(option.bundles)
+    wanted = [index for index, slot in enumerate(slots) if slot is None]
+    if len(wanted) != len(entries):
+        return None
+    for index, entry in zip(wanted, entries, strict=True):
+        node = state.nodes.get(entry.node_id) or state.instances.get(entry.instance_id)
+        if node is None or node.id in candidate.excluded:
+            return None
+        gpus = node.total.get(GPU, 0) // UNIT
+        needed = -(-amount(option.bundles[index], GPU) // UNIT)
+        if len(entry.devices) != needed or any(device >= gpus for device in entry.devices):
+            return None
+        slots[index] = Slot(node.id, tuple(entry.devices))
+    filled = tuple(slot for slot in slots if slot and slot.node_id in state.nodes)
+    labels = [{**state.nodes[slot.node_id].labels, NODE_ID: slot.node_id} for slot in filled]
+    if len(filled) < len(slots) or not _is_laid_out(option, labels):
+        return None
+    new = [(option.bundles[index], filled[index]) for index in wanted]
+    return Found(filled) if _has_room(state.capacity, new, candidate.own) else None
+
+
+def _is_laid_out(option: Option, labels: list[dict[str, str]]) -> bool:
+    """Whether bundles on nodes with these labels keep to one pool and to the strict strategies."""
+    levels = [POOL, *(level.label for level in option.topology), NODE_ID]
+    if any(label not in node for label in levels[1:] for node in labels):
+        return False
+    paths = [tuple(map(node.get, levels)) for node in labels]
+    for depth, strategy in enumerate([STRICT_PACK, *effective_strategies(option)]):
+        children = defaultdict(list)
+        for path in paths:
+            children[path[:depth]].append(path[depth])
+        for values in children.values():
+            allowed = {STRICT_PACK: 1, STRICT_SPREAD: len(values)}.get(strategy)
+            if allowed and len(set(values)) != allowed:
+                return False
+    return True
+
+
+def _has_room(cluster: Cluster, new: Held, own: Sequence[tuple[Bundle, Slot]]) -> bool:
+    """Ask `take`, and leave the cluster as it was."""
+    held = unzip([pair for pair in own if pair[1].node_id in cluster])
+    cluster.release(*held)
+    if fits := cluster.take(*unzip(new)):
+        cluster.release(*unzip(new))
+    cluster.take(*held, even_unusable=True)
+    return fits

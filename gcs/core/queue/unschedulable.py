@@ -1,0 +1,135 @@
+"""The classes whose attempt failed, indexed so that each is activated only by what could help."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from heapq import nsmallest
+
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.preemption import is_rival, room_after
+from gcs.core.queue.active import ActiveQueue
+from gcs.core.queue.classes import ClassesByNode, EquivalenceClass
+from gcs.core.queue.index import (
+    Need,
+    NeedIndex,
+    Sweep,
+    just_after,
+    needs_of,
+    position_of,
+    scarcest,
+)
+from gcs.core.state.candidates import candidates_of
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, PendingRequest, Position
+from gcs.core.state.node import NodeInfo
+
+
+class Unschedulable:
+    """Each class is indexed under its first request, by what that lacks."""
+
+    def __init__(self, state: ClusterState, policy: SchedulingPolicy, active: ActiveQueue) -> None:
+        self._state, self._policy, self._active = state, policy, active
+        self._rows: dict[EquivalenceClass, tuple[NeedIndex, PendingRequest, tuple[Need, ...]]] = {}
+        self._owners = ClassesByNode()
+        """Where each holds or has reserved something, which it could add to what is freed there."""
+        self._feasible, self._infeasible, self._overdue = NeedIndex(), NeedIndex(), NeedIndex()
+        self._supply_when_empty = partial(state.capacity.supply, empty=True)
+        self._when_freed = (
+            Sweep(self._feasible, self._free_room, state.capacity.supply),
+            Sweep(self._feasible, self._room_after_eviction),
+            Sweep(self._overdue, partial(self._room_after_eviction, overdue=True)),
+        )
+        self._when_joined = Sweep(
+            self._infeasible, lambda node, *_: node.total, self._supply_when_empty
+        )
+
+    def reindex(self, waiting: EquivalenceClass) -> None:
+        """Index a class as it is now. One with no requests is forgotten."""
+        if rows := self._rows.pop(waiting, None):
+            index, request, needs = rows
+            for need in needs:
+                index.delete(request, need)
+        if not waiting.requests:
+            self._owners.link(waiting, ())
+            return
+        request = waiting.requests[0]
+        index = self._overdue if request.overdue else self._feasible
+        index = self._infeasible if waiting.infeasible else index
+        homes = self._homes(request.group)
+        needs = tuple(dict.fromkeys(self._needs(request, waiting.infeasible, homes)))
+        self._rows[waiting] = index, request, needs
+        for need in needs:
+            index.insert(request, need)
+        self._owners.link(waiting, homes)
+
+    def offer(self, node: NodeInfo) -> None:
+        """Activate, each in its turn, the requests that a node's room may help."""
+        if self._rows:
+            for waiting in self._owners.on(node):
+                self._active.add(waiting.requests[0])
+            for sweep in self._when_freed:
+                for scan in sweep.offer(node):
+                    self._active.resume(scan)
+
+    def offer_new(self, node: NodeInfo) -> None:
+        """Activate the infeasible requests that a new node may help."""
+        for scan in self._when_joined.offer(node):
+            self._active.resume(scan)
+
+    def is_being_offered(self, position: Position) -> bool:
+        """Whether some scan has yet to reach a position."""
+        sweeps = (*self._when_freed, self._when_joined)
+        reached = (scan.position for sweep in sweeps for scan in sweep.scans.values())
+        return any(at and at.queue == position.queue and at <= position for at in reached)
+
+    def feasible(self, after: Position | None, count: int) -> list[PendingRequest]:
+        """The first requests of a few feasible classes, from the front or after a position."""
+        start = just_after(after) if after else Position("", ())
+        buckets = (*self._feasible.buckets.values(), *self._overdue.buckets.values())
+        found = {r.group: r for bucket in buckets for r in bucket.requests(start, count)}
+        return nsmallest(count, found.values(), key=position_of)
+
+    def _homes(self, group: Group) -> tuple[NodeInfo, ...]:
+        reservation = self._state.reservations.of(group) if group.status.move else None
+        return tuple(dict.fromkeys([*group.nodes, *(reservation.nodes if reservation else ())]))
+
+    def _needs(
+        self, request: PendingRequest, infeasible: bool, homes: Sequence[NodeInfo]
+    ) -> Iterator[Need]:
+        if infeasible:
+            for option in request.group.options:
+                yield from scarcest(needs_of(option, option.bundles), self._supply_when_empty)
+            return
+        # What is short on free capacity need not be what is short once others have left.
+        alone = not homes and not self._policy.may_evict_any(request.group)
+        for candidate in candidates_of(self._state, request):
+            needs = needs_of(candidate.option, candidate.missing(), homes if candidate.own else ())
+            yield from scarcest(needs, self._state.capacity.supply) if alone else needs
+
+    def _free_room(
+        self, node: NodeInfo, request: PendingRequest | None, names: tuple[str, ...]
+    ) -> Mapping[str, int] | None:
+        return self._state.capacity.room(node.id) if self._is_open(node, request, names) else None
+
+    def _room_after_eviction(
+        self,
+        node: NodeInfo,
+        request: PendingRequest | None,
+        names: tuple[str, ...],
+        overdue: bool = False,
+    ) -> Mapping[str, int] | None:
+        state, policy = self._state, self._policy
+        may_evict = policy.may_evict_any(request.group) if request else bool(state.preemptible)
+        if not ((overdue or may_evict) and self._is_open(node, request, names)):
+            return None
+
+        def leaves(other: Group) -> bool:
+            if request:
+                return is_rival(policy, request, other) or policy.may_evict(request.group, other)
+            return other.policy.preemptible or (overdue and other.cache.request is not None)
+
+        return room_after(state, node, leaves)
+
+    def _is_open(
+        self, node: NodeInfo, request: PendingRequest | None, names: tuple[str, ...]
+    ) -> bool:
+        return node.usable and (request is None or self._policy.admits(request, node, names))

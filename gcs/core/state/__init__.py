@@ -1,0 +1,1 @@
+"""Groups, nodes and reservations, and the named transitions that alone change them."""

@@ -1,0 +1,39 @@
+"""The searches that a pending request stands for."""
+
+from collections.abc import Iterable
+
+from gcs.core.placement import Candidate
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, PendingRequest, RequestKind
+from gcs.core.state.placement import Held
+
+
+def candidates_of(state: ClusterState, request: PendingRequest) -> list[Candidate]:
+    """What a request would try, in order: a repair in place, then each allowed option."""
+    group, placement = request.group, request.group.status.placement
+    candidates = whole_options(state, group, request.allowed)
+    if request.fixed and placement:
+        own = _reserved(state, group)
+        candidates.insert(
+            0, Candidate(placement.option_index, placement.option, request.fixed, own)
+        )
+    return candidates
+
+
+def candidates_to_try(state: ClusterState, request: PendingRequest) -> list[Candidate]:
+    """Those of a request's candidates that need not wait for news of unreachable nodes."""
+    # A survivor that is cut off may be dead as well, and then the loss is whole.
+    if request.kind is RequestKind.REPAIR and not all(n.reachable for n in request.group.nodes):
+        return []
+    # After a restart, the nodes for a better option may be just about to return.
+    return candidates_of(state, request)[: 1 if state.returning else None]
+
+
+def whole_options(state: ClusterState, group: Group, indexes: Iterable[int]) -> list[Candidate]:
+    """Some of a group's options, placed anew, with all that it has counted as free."""
+    own = group.held() + _reserved(state, group)
+    return [Candidate(index, group.options[index], (), own) for index in indexes]
+
+
+def _reserved(state: ClusterState, group: Group) -> Held:
+    return reservation.taken if (reservation := state.reservations.of(group)) else []

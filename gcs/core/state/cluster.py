@@ -1,0 +1,84 @@
+"""All that the scheduler knows, and what it has yet to act on or hand over."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gcs.core.placement import Cluster
+from gcs.core.settings import SchedulerSettings
+from gcs.core.slicing import Runner
+from gcs.core.state.clock import Clock
+from gcs.core.state.events import Event
+from gcs.core.state.group import Group
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.reservations import Reservations
+from gcs_protos.v1.node_pb2 import Holding
+
+
+@dataclass(slots=True)
+class Changes:
+    """What has changed since the last step."""
+
+    groups: dict[Group, list[Event]] = field(default_factory=dict)
+    nodes: dict[NodeInfo, None] = field(default_factory=dict)
+    assignments: list[Holding] = field(default_factory=list)
+    must_sync: bool = False
+    """Whether there is anything but confirmations among them."""
+
+
+class ClusterState:
+    """Data only. Anyone in the core reads it, and the transitions change it."""
+
+    def __init__(self, settings: SchedulerSettings, now: float) -> None:
+        self.settings = settings
+        self.clock = Clock(now)
+        self.capacity = Cluster()
+        self.reservations = Reservations(self.capacity)
+
+        self.groups: dict[str, Group] = {}
+        self.names: dict[tuple[str, str], Group] = {}
+        """The named groups, by namespace and name."""
+        self.placed: dict[Group, None] = {}
+        """The groups that hold bundles, the one that was last assigned some at the end."""
+        self.preemptible: dict[int, dict[Group, None]] = {}
+        """Those of them that may be evicted, by priority."""
+
+        self.nodes: dict[str, NodeInfo] = {}
+        self.residents: dict[NodeInfo, dict[Group, None]] = {}
+        """The groups that have bundles on each live node."""
+        self.instances: dict[str, NodeInfo] = {}
+        """The latest node of each machine that an autoscaler launched."""
+        self.drained: set[NodeInfo] = set()
+        self.returning: set[NodeInfo] = set()
+        """Restored nodes that are expected to attach again in a moment."""
+
+        self.dirty: OrderedDict[Group, None] = OrderedDict()
+        """The groups to reconcile before anything more is placed."""
+        self.freed: dict[NodeInfo, None] = {}
+        """The nodes that may now have something for a waiting group."""
+        self.unanswered: deque[Group] = deque()
+        """The new and resumed groups that may still lack their first answer."""
+        self.unsent = Runner()
+        """Sends the assignments that are too large for one step."""
+
+        self.changes = Changes()
+        self.unstored_changes = 0
+        """Counts changes that autoscalers see and no record shows: to requests and usability."""
+
+    def enqueue(self, group: Group) -> None:
+        """Have a group reconciled."""
+        self.dirty[group] = None
+
+    def offer(self, nodes: Iterable[NodeInfo]) -> None:
+        """Have some nodes offered to the groups that wait."""
+        for node in nodes:
+            self.freed[node] = None
+
+    def drained_nodes(self, group: Group) -> list[NodeInfo]:
+        """The nodes that a group has to leave."""
+        return [node for node in group.nodes if node in self.drained] if self.drained else []
+
+    def drain_deadline(self, group: Group) -> float | None:
+        """When a group has to have left its drained nodes, if it is on any."""
+        deadlines = (node.record.drain_deadline for node in self.drained_nodes(group))
+        return min(deadlines, default=None)

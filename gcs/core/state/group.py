@@ -1,0 +1,162 @@
+"""A group: what it asked for, its stored status, and what is worked out from the two."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
+
+from gcs.core.placement import Slot
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.placement import GroupPlacement, Held
+from gcs.core.state.provisioning import UNREPORTED, ProvisioningStatus
+from gcs.core.state.spec import GroupSpec, Phase
+from gcs_protos.v1.group_pb2 import Notice
+
+Reason: TypeAlias = Notice.Reason.ValueType
+
+
+class Proposal(NamedTuple):
+    """Slots, by bundle index, that would make a group whole. Bundles left out stay put."""
+
+    option_index: int
+    slots: dict[int, Slot]
+    passed_over: tuple[str, ...] = ()
+    victims: tuple["Group", ...] = ()
+
+
+class Move(NamedTuple):
+    """A group's next placement. The table of reservations keeps its capacity."""
+
+    reason: Reason
+    proposal: Proposal
+    victims: dict["Group", None]
+    """Those of the proposal's victims that have yet to leave."""
+
+
+class Position(NamedTuple):
+    """Where a request waits: a queue, and a place in it that lasts while it waits."""
+
+    queue: str
+    order: tuple[float, ...]
+
+
+class RequestKind(Enum):
+    """Why a group asks for bundles."""
+
+    NEW = auto()
+    REPAIR = auto()
+    DRAIN = auto()
+    UPGRADE = auto()
+
+
+class PendingRequest(NamedTuple):
+    """The placements that a group would take now."""
+
+    group: "Group"
+    kind: RequestKind
+    position: Position
+    allowed: tuple[int, ...]
+    """The options that it would take whole, counting its own bundles as free."""
+    fixed: tuple[Slot | None, ...] = ()
+    """If not empty, it first tries to keep these slots and fill the others."""
+    ready: bool = True
+    """False during a short wait, in which it is demand but is not attempted."""
+    moving: bool = False
+    """It has planned a move that costs others their bundles, and would prefer free capacity."""
+
+    @property
+    def overdue(self) -> bool:
+        """Whether this is a repair that has run out of time."""
+        return self.kind is RequestKind.REPAIR and bool(self.allowed)
+
+    def is_current(self) -> bool:
+        """Whether its group still asks for this."""
+        return self.group.cache.request is self
+
+
+@dataclass(slots=True)
+class GroupStatus:
+    """What is stored of a group's life. Fields mean the same as in `PlacementGroupTableData`."""
+
+    create_time: float
+    waiting_since: float
+    patient_since: float
+    phase: Phase = Phase.PENDING
+    epoch: int = 0
+    placement: GroupPlacement | None = None
+    move: Move | None = None
+    notice: Notice | None = None
+    last_notice_id: int = 0
+    recent_upgrades: int = 0
+    next_upgrade_time: float = 0.0
+    infeasible: bool = False
+    displaced: bool = False
+    pause_requested: bool = False
+    removal_cause: str = ""
+
+
+@dataclass(slots=True)
+class GroupCache:
+    """What is not stored, but worked out again after a restart."""
+
+    answered: bool = False
+    """Whether the scheduler has given its first answer since the creation or resume."""
+    request: PendingRequest | None = None
+    provisioning: ProvisioningStatus = UNREPORTED
+    evictor: "Group | None" = None
+    """The group whose move counts on this one leaving."""
+    unconfirmed: dict[NodeInfo, None] | None = None
+    """While PREPARED, the nodes that have yet to confirm."""
+    confirm_by: float = 0.0
+    still_running: set[NodeInfo] | None = None
+    """While under notice, the nodes on which its work may still run."""
+    lost_node: bool = False
+    """Whether its placement still names a node that has died."""
+    starvation_checked: float = 0.0
+    """When it was last found not to be starving, which stands until it is overtaken again."""
+    encoded_spec: bytes = b""
+    encoded_demand: tuple[bytes, bytes, float] | None = None
+    """The lasting parts of this request's `GangResourceRequest`, and when its wait began."""
+
+
+class Group:
+    """One placement group. Only `transitions` changes its status."""
+
+    __slots__ = ("cache", "history", "id", "options", "policy", "spec", "status")
+
+    def __init__(self, spec: GroupSpec, status: GroupStatus) -> None:
+        self.spec, self.status, self.cache = spec, status, GroupCache()
+        self.id, self.options = spec.id, spec.requirements.options
+        self.policy = spec.requirements.policy
+        self.history = b""
+        """Its past events, encoded as a part of its record."""
+
+    @property
+    def nodes(self) -> Collection[NodeInfo]:
+        """The nodes on which it has bundles."""
+        return placement.nodes if (placement := self.status.placement) else ()
+
+    @property
+    def divisible(self) -> bool:
+        """Whether its policy and its nodes let it keep some bundles while it loses others."""
+        return self.policy.repair_timeout > 0 and not any(n.record.whole_loss for n in self.nodes)
+
+    def held(self, indexes: Collection[int] | None = None) -> Held:
+        """The bundles that it has now, among `indexes` or all."""
+        return placement.held(indexes) if (placement := self.status.placement) else []
+
+    def last_assigned(self) -> list[int]:
+        """The indexes of the bundles that a PREPARED group waits to have confirmed."""
+        status = self.status
+        assert status.placement
+        return [i for i, epoch in enumerate(status.placement.epochs) if epoch == status.epoch]
+
+    def stays_in_place(self, proposal: Proposal) -> bool:
+        """Whether a proposal keeps some of its bundles where they are."""
+        return len(proposal.slots) < len(self.options[proposal.option_index].bundles)
+
+    def replaced_by(self, proposal: Proposal) -> list[int]:
+        """The indexes of the bundles that it would give up for a proposal."""
+        slots = self.status.placement.slots if self.status.placement else []
+        indexes = proposal.slots if self.stays_in_place(proposal) else range(len(slots))
+        return [index for index in indexes if slots and slots[index]]

@@ -1,0 +1,35 @@
+"""A node as the scheduler knows it. Its free capacity is in `placement.Cluster`."""
+
+from gcs_common.model import limits
+from gcs_common.model.quantities import parse_resources
+from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
+from gcs_protos.v1.node_pb2 import Node
+
+
+class NodeInfo:
+    """A node's stored record, and whether it may take bundles."""
+
+    def __init__(self, record: Node, now: float, *, reachable: bool) -> None:
+        self.record = record
+        self.id = record.node_id
+        self.alive = record.alive
+        self.labels = dict(record.labels)
+        self.total = dict(parse_resources(record.resources_total, "", limits.RESOURCES_PER_NODE))
+        self.reachable = reachable
+        self.backed_off = False
+        self.failures = 0
+        """The assignments in a row that it has refused or left unanswered."""
+        self.idle_since = now
+        endpoint = NodeEndpoint(node_id=self.id, agent_id=record.agent_id, address=record.address)
+        self.endpoint = PlacementGroupTableData(endpoints=[endpoint]).SerializeToString()
+        """Its part of the record of each group that it holds."""
+
+    @property
+    def drained(self) -> bool:
+        """Whether its groups are to leave."""
+        return self.record.HasField("drain_deadline")
+
+    @property
+    def usable(self) -> bool:
+        """Whether it may take new bundles."""
+        return self.alive and self.reachable and not self.backed_off and not self.drained

@@ -1,0 +1,143 @@
+"""Every change to a node. Each saves the node, and requeues the groups that it concerns."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from gcs.core.state import transitions
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.reservations import Purpose
+from gcs_protos.v1.node_pb2 import Node
+
+_BACKOFF_DOUBLINGS = 5
+
+
+def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInfo:
+    """Count a node's capacity. A restored one is unreachable until its agent returns."""
+    node = state.nodes[record.node_id] = NodeInfo(record, state.clock.now, reachable=not restored)
+    state.residents[node] = {}
+    if record.instance_id:
+        state.instances[record.instance_id] = node
+    state.capacity.add_node(node.id, tuple(node.total.items()), node.labels)
+    _update_usability(state, node)
+    if not restored:
+        _save(state, node)
+    elif (ahead := record.drain_time - state.clock.now) > 0:
+        # This daemon's clock is behind the last one's, which must not put off a deadline.
+        record.drain_time = state.clock.now
+        record.drain_deadline -= ahead
+        _save(state, node)
+    return node
+
+
+def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
+    """Forget a node. Each of its groups takes the loss when it is reconciled."""
+    node.alive = node.record.alive = False
+    node.record.death_cause = cause
+    del state.nodes[node.id]
+    if state.instances.get(node.record.instance_id) is node:
+        del state.instances[node.record.instance_id]
+    state.capacity.remove_node(node.id)
+    state.reservations.drop(node)
+    state.drained.discard(node)
+    state.clock.cancel(node)
+    _save(state, node)
+    for group in state.residents.pop(node):
+        group.cache.lost_node = True
+        state.enqueue(group)
+    _cancel_moves(state, node)
+    _stop_expecting(state, node)
+
+
+def set_reachable(state: ClusterState, node: NodeInfo, reachable: bool) -> None:
+    """An unreachable node keeps its bundles, and takes no new ones."""
+    node.reachable = reachable
+    _update_usability(state, node)
+    _stop_expecting(state, node)
+    if not reachable:
+        _cancel_moves(state, node)
+
+
+def back_off(state: ClusterState, node: NodeInfo) -> None:
+    """Give a node that failed to confirm nothing for a while, and longer after each repeat."""
+    if node.alive and not node.backed_off:
+        delay = state.settings.node_backoff * 2 ** min(node.failures, _BACKOFF_DOUBLINGS)
+        node.failures += 1
+        node.backed_off = True
+        _update_usability(state, node)
+        state.clock.set(node, state.clock.now + delay, partial(_end_backoff, state))
+
+
+def set_external_usage(state: ClusterState, node: NodeInfo, amounts: Mapping[str, float]) -> None:
+    """Replace what other work uses of a node. Agents repeat this, so it is not stored."""
+    if dict(node.record.resources_withheld) != dict(amounts):
+        node.record.resources_withheld.clear()
+        node.record.resources_withheld.update(amounts)
+        state.offer([node])
+
+
+def drain(state: ClusterState, node: NodeInfo, deadline: float, by: str) -> None:
+    """Stop new placements on a node. A second drain can only bring the deadline closer."""
+    if node.drained:
+        deadline = min(deadline, node.record.drain_deadline)
+    else:
+        node.record.drain_time, node.record.drained_by = state.clock.now, by
+    node.record.drain_deadline = deadline
+    _cancel_moves(state, node)
+    _drain_changed(state, node)
+
+
+def undrain(state: ClusterState, node: NodeInfo) -> None:
+    """Take a node back into use. Its groups stay, unless they have left already."""
+    for field in ("drain_deadline", "drain_time", "drained_by"):
+        node.record.ClearField(field)
+    _drain_changed(state, node)
+
+
+def expect_return(state: ClusterState) -> None:
+    """Give the restored nodes a moment, from now, to attach again."""
+    deadline = state.clock.now + state.settings.reattach_window
+    state.clock.set(state, deadline, _stop_expecting_any)
+
+
+def _stop_expecting(state: ClusterState, node: NodeInfo) -> None:
+    if node in state.returning:
+        state.returning.remove(node)
+        if not state.returning:
+            _stop_expecting_any(state)
+
+
+def _stop_expecting_any(state: ClusterState) -> None:
+    state.clock.cancel(state)
+    state.returning.clear()
+    state.offer(state.nodes.values())
+
+
+def _end_backoff(state: ClusterState, node: NodeInfo) -> None:
+    node.backed_off = False
+    _update_usability(state, node)
+
+
+def _drain_changed(state: ClusterState, node: NodeInfo) -> None:
+    _update_usability(state, node)
+    _save(state, node)
+    for group in state.residents[node]:
+        state.enqueue(group)
+
+
+def _cancel_moves(state: ClusterState, node: NodeInfo) -> None:
+    for group in state.reservations.owners_on(node, Purpose.MOVE):
+        transitions.cancel_move(state, group)
+
+
+def _update_usability(state: ClusterState, node: NodeInfo) -> None:
+    state.unstored_changes += 1
+    state.capacity.set_usable(node.id, node.usable)
+    (state.drained.add if node.drained else state.drained.discard)(node)
+    if node.reachable:
+        state.offer([node])
+
+
+def _save(state: ClusterState, node: NodeInfo) -> None:
+    state.changes.nodes[node] = None
+    state.changes.must_sync = True

@@ -1,0 +1,355 @@
+"""Every change to a group's status. Each saves the group, keeps the accounts and requeues it.
+
+    PENDING ──assign──▶ PREPARED ──confirm──▶ CREATED
+       ▲                 ▲    ╰─────lose, release─────▶ RESCHEDULING ──╮
+       │                 ╰────────────────────assign───────────────────╯
+       ╰──resume── PAUSED ◀── pause, once it holds nothing      any ──remove──▶ REMOVED
+
+Capacity is charged in `assign` and given back in `_free`, and nowhere else.
+"""
+
+from collections.abc import Collection, Iterable
+
+from gcs.core.slicing import for_each
+from gcs.core.state import events, records
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.placement import GroupPlacement
+from gcs.core.state.reservations import Purpose, Reservation, shortfall
+from gcs.core.state.spec import GroupSpec, Phase
+from gcs_protos.v1.group_pb2 import Notice
+
+_ASSIGNMENTS_PER_SLICE = 1000
+_COOLDOWN_DOUBLINGS = 7
+
+
+# What users ask for
+
+
+def create(state: ClusterState, spec: GroupSpec) -> None:
+    """Add a group, which asks for bundles at once."""
+    now = state.clock.now
+    group = Group(spec, GroupStatus(now, now, now))
+    register(state, group)
+    state.capacity.observe(group.options[0])
+    state.unanswered.append(group)
+    _changed(state, group, events.Created())
+
+
+def register(state: ClusterState, group: Group) -> None:
+    """List a new or restored group among the live ones."""
+    state.groups[group.id] = group
+    if group.spec.name:
+        state.names[group.spec.namespace, group.spec.name] = group
+
+
+def remove(state: ClusterState, group: Group, cause: str) -> None:
+    """Free a group's bundles with no notice, and forget it."""
+    del state.groups[group.id]
+    if group.spec.name:
+        del state.names[group.spec.namespace, group.spec.name]
+    _free(state, group, None)
+    group.status.phase, group.status.removal_cause = Phase.REMOVED, cause
+    _changed(state, group, events.Removed(cause))
+
+
+def pause(state: ClusterState, group: Group, by: str) -> None:
+    """Have a group ask for nothing. It is PAUSED once it has released what it holds."""
+    group.status.pause_requested = True
+    if group.status.placement is None:
+        group.status.phase = Phase.PAUSED
+    _changed(state, group, events.Paused(by))
+
+
+def resume(state: ClusterState, group: Group, by: str) -> None:
+    """Undo a pause. A group that has given up its bundles starts again as if it were new."""
+    status = group.status
+    status.pause_requested = False
+    if status.placement is None:
+        status.phase, status.displaced = Phase.PENDING, False
+        status.waiting_since = status.patient_since = state.clock.now
+        group.cache.answered = False
+        state.unanswered.append(group)
+    _changed(state, group, events.Resumed(by))
+
+
+def answer(state: ClusterState, group: Group, infeasible: bool) -> None:
+    """Let the caller of a group that has no new bundles know where it stands."""
+    if not group.cache.answered or group.status.infeasible != infeasible:
+        group.cache.answered, group.status.infeasible = True, infeasible
+        save(state, group)
+
+
+# Gaining and losing bundles
+
+
+def assign(state: ClusterState, group: Group, proposal: Proposal, *, moved: bool = False) -> bool:
+    """Make a group whole and ask its new nodes to confirm; or say that the slots are gone."""
+    status, cache, now = group.status, group.cache, state.clock.now
+    option_index, slots, passed_over, victims = proposal
+    option = group.options[option_index]
+    bundles = [option.bundles[index] for index in slots]
+    if not state.capacity.take(bundles, list(slots.values()), even_unusable=moved):
+        return False
+    placement = status.placement or GroupPlacement(option_index, option, passed_over)
+    status.phase, status.infeasible, placement.time = Phase.PREPARED, False, now
+    status.epoch += 1
+    nodes: dict[NodeInfo, None] = {}
+    for index, slot in slots.items():
+        nodes[node := state.nodes[slot.node_id]] = None
+        placement.put(index, slot, node, status.epoch)
+    occupy(state, group, placement)
+    cache.answered, cache.unconfirmed = True, nodes
+    cache.confirm_by = now + state.settings.assignment_timeout
+    if cache.still_running is not None:
+        cache.still_running.update(nodes)
+    if len(nodes) <= _ASSIGNMENTS_PER_SLICE:
+        _send(state, group, nodes)
+    else:
+        # Unlike a release this can wait, and each message is as of the moment that it is sent.
+        state.unsent.append(
+            for_each(list(nodes), lambda node: _send(state, group, [node]), _ASSIGNMENTS_PER_SLICE)
+        )
+    whole, evicted = len(slots) == len(option.bundles), [victim.spec for victim in victims]
+    _changed(state, group, events.Assigned(option_index, len(slots), whole, evicted, passed_over))
+    return True
+
+
+def occupy(state: ClusterState, group: Group, placement: GroupPlacement) -> None:
+    """Record a new or restored placement, whose capacity has been taken."""
+    group.status.placement = placement
+    for node in placement.nodes:
+        if node.alive:
+            state.residents[node][group] = None
+    state.placed.pop(group, None)
+    state.placed[group] = None
+    if group.policy.preemptible:
+        state.preemptible.setdefault(group.policy.priority, {})[group] = None
+
+
+def confirm(state: ClusterState, group: Group) -> None:
+    """The last node has confirmed. This needs no sync, since nodes repeat it after a restart."""
+    status = group.status
+    assert status.placement
+    status.phase, group.cache.unconfirmed = Phase.CREATED, None
+    whole = min(status.placement.epochs) == status.epoch
+    waited = state.clock.now - status.waiting_since
+    event = events.Confirmed(status.placement.option_index, whole, waited)
+    state.changes.groups.setdefault(group, []).append(event)
+    state.enqueue(group)
+
+
+def lose(
+    state: ClusterState,
+    group: Group,
+    indexes: Collection[int] | None,
+    fault: events.Fault,
+    nodes: Iterable[NodeInfo],
+    detail: str = "",
+) -> None:
+    """Take some bundles, or all of them, from a group for the fault of some nodes."""
+    status = group.status
+    assert status.placement
+    count = len(group.held(indexes))
+    event = events.Lost(status.placement.option_index, count, fault, _names(nodes), detail)
+    status.displaced |= fault is events.Fault.DIED
+    _free(state, group, indexes)
+    _changed(state, group, event)
+
+
+def start_over(state: ClusterState, group: Group) -> None:
+    """Have a group that has lost every node hold out for its primary again."""
+    cancel_move(state, group)
+    group.status.waiting_since = group.status.patient_since = state.clock.now
+    _changed(state, group)
+
+
+def release(
+    state: ClusterState, group: Group, indexes: Collection[int] | None, reason: Reason
+) -> None:
+    """Take bundles from a group whose work has stopped. The rest are no longer under notice."""
+    status, evictor, drained = group.status, group.cache.evictor, state.drained_nodes(group)
+    assert status.placement
+    event = events.Released(
+        status.placement.option_index,
+        len(group.held(indexes)),
+        reason,
+        evictor.spec if evictor else None,
+        _names(drained),
+        drained[0].record.drained_by if drained else "",
+    )
+    status.notice = group.cache.still_running = None
+    status.displaced = True
+    _free(state, group, indexes)
+    _send(state, group, group.nodes)
+    _changed(state, group, event)
+
+
+# Planned moves
+
+
+def plan_move(state: ClusterState, group: Group, reason: Reason, proposal: Proposal) -> bool:
+    """Reserve a next placement, if it is there once the victims and the group itself leave."""
+    node_ids = [slot.node_id for slot in proposal.slots.values()]
+    if (placement := group.status.placement) and group.stays_in_place(proposal):
+        slots = enumerate(placement.slots)
+        node_ids += [slot.node_id for i, slot in slots if slot and i not in proposal.slots]
+    if not all(node_id in state.nodes for node_id in node_ids):
+        return False
+    nodes = [state.nodes[node_id] for node_id in dict.fromkeys(node_ids)]
+    move = Move(reason, proposal, dict.fromkeys(proposal.victims))
+    state.offer(state.reservations.drop(group))
+    if not state.reservations.add(Reservation(group, Purpose.MOVE, nodes, shortfall(group, move))):
+        return False
+    group.status.move, group.cache.answered = move, True
+    for victim in move.victims:
+        victim.cache.evictor = group
+        state.enqueue(victim)
+    _changed(state, group)
+    return True
+
+
+def cancel_move(state: ClusterState, group: Group) -> None:
+    """Give up a group's planned move, if it has one. Work that has not yet stopped goes on."""
+    status, now = group.status, state.clock.now
+    if (move := status.move) is None:
+        return
+    status.move = None
+    state.offer(state.reservations.drop(group))
+    for victim in move.victims:
+        victim.cache.evictor = None
+        state.offer(victim.nodes)
+        state.enqueue(victim)
+    if move.reason == Notice.UPGRADE:
+        if now > status.next_upgrade_time + _cooldown(state, _COOLDOWN_DOUBLINGS):
+            status.recent_upgrades = 0
+        status.next_upgrade_time = now + _cooldown(state, status.recent_upgrades)
+        status.recent_upgrades += 1
+    _changed(state, group)
+
+
+def finish_eviction(state: ClusterState, victim: Group) -> None:
+    """Strike a victim that holds nothing more from its evictor's move."""
+    evictor, victim.cache.evictor = victim.cache.evictor, None
+    assert evictor and evictor.status.move
+    del evictor.status.move.victims[victim]
+    _changed(state, evictor)
+
+
+def give_notice(state: ClusterState, group: Group, reason: Reason) -> None:
+    """Ask a group's work to stop. A notice that stands keeps its id and its start."""
+    status, old = group.status, group.status.notice
+    if old is None:
+        status.last_notice_id += 1
+        group.cache.still_running = set(group.nodes)
+    start = old.start_time if old else state.clock.now
+    deadline = start + group.policy.grace_period
+    if (drain_deadline := state.drain_deadline(group)) is not None:
+        deadline = min(deadline, drain_deadline)
+    status.notice = Notice(
+        notice_id=status.last_notice_id, reason=reason, deadline=deadline, start_time=start
+    )
+    if status.notice != old:
+        _send(state, group, group.nodes)
+        save(state, group)
+
+
+def withdraw_notice(state: ClusterState, group: Group) -> None:
+    """Let a group's work go on, if it was asked to stop."""
+    if group.status.notice:
+        group.status.notice = group.cache.still_running = None
+        _send(state, group, group.nodes)
+        save(state, group)
+
+
+# After a restart
+
+
+def renew_notice(state: ClusterState, group: Group, stored: Notice) -> None:
+    """Begin the grace period again: the notice may have been stored but never sent."""
+    now = state.clock.now
+    group.status.notice = Notice(notice_id=stored.notice_id, reason=stored.reason, start_time=now)
+    group.cache.still_running = set(group.nodes)
+
+
+def rewind(state: ClusterState, group: Group) -> None:
+    """On a clock that is behind the last daemon's, a wait that begins in the future begins now."""
+    status, placement, now = group.status, group.status.placement, state.clock.now
+    next_upgrade_time = now + _cooldown(state, status.recent_upgrades)
+    times = status.waiting_since, status.patient_since, placement.time if placement else 0
+    if max(times) > now or status.next_upgrade_time > next_upgrade_time:
+        status.waiting_since, status.patient_since, placed = (min(time, now) for time in times)
+        status.next_upgrade_time = min(status.next_upgrade_time, next_upgrade_time)
+        if placement:
+            placement.time = placed
+        save(state, group)
+
+
+def save(state: ClusterState, group: Group) -> list[events.Event]:
+    """Have a group's record stored durably. Returns the events that go with it."""
+    state.changes.must_sync = True
+    return state.changes.groups.setdefault(group, [])
+
+
+def _changed(state: ClusterState, group: Group, *emitted: events.Event) -> None:
+    save(state, group).extend(emitted)
+    state.enqueue(group)
+
+
+def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) -> None:
+    status, now = group.status, state.clock.now
+    if (placement := status.placement) is None:
+        return
+    if status.phase is Phase.CREATED:
+        status.waiting_since = now
+    bundles, slots = placement.option.bundles, placement.slots
+    # What was on a dead node is not given back: another may have joined under its id since.
+    if dead := {node.id for node in placement.nodes if not node.alive}:
+        slots = [None if slot and slot.node_id in dead else slot for slot in slots]
+    if indexes is None or len(indexes) + placement.missing == len(slots):
+        state.capacity.release(bundles, slots)
+        nodes = left = list(placement.nodes)
+        _vacate(state, group)
+    else:
+        state.capacity.release([bundles[i] for i in indexes], [slots[i] for i in indexes])
+        nodes = placement.clear(indexes)
+        left = [node for node in nodes if node not in placement.nodes]
+        status.phase = Phase.RESCHEDULING
+    for node in left:
+        if node.alive:
+            del state.residents[node][group]
+            node.idle_since = now
+    if group.cache.still_running:
+        group.cache.still_running.difference_update(left)
+    status.epoch += 1
+    group.cache.unconfirmed = None
+    state.offer(nodes)
+    _send(state, group, nodes)
+
+
+def _vacate(state: ClusterState, group: Group) -> None:
+    status = group.status
+    waiting = Phase.RESCHEDULING if status.displaced else Phase.PENDING
+    status.phase, status.placement = Phase.PAUSED if status.pause_requested else waiting, None
+    del state.placed[group]
+    if group.policy.preemptible:
+        peers = state.preemptible[group.policy.priority]
+        del peers[group]
+        if not peers:
+            del state.preemptible[group.policy.priority]
+
+
+def _send(state: ClusterState, group: Group, nodes: Iterable[NodeInfo]) -> None:
+    for node in nodes:
+        if node.alive:
+            state.changes.assignments.append(records.assignment(group, node))
+
+
+def _cooldown(state: ClusterState, recent_upgrades: int) -> float:
+    """How long a group stays put after an upgrade that closely follows so many others."""
+    return state.settings.upgrade_cooldown * (1 << min(recent_upgrades, _COOLDOWN_DOUBLINGS))
+
+
+def _names(nodes: Iterable[NodeInfo]) -> list[events.NodeName]:
+    return [events.NodeName(node.id, node.record.hostname) for node in nodes]

@@ -1,0 +1,1 @@
+"""What the core says of itself: explanations, history, demand, nodes and statistics."""

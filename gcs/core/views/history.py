@@ -1,0 +1,115 @@
+"""Writes a group's events as its history, which is a bounded part of its record."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from gcs.core.state import events
+from gcs.core.state.records import Record
+from gcs.core.state.spec import GroupSpec
+from gcs_protos.v1.group_pb2 import Notice
+from gcs_protos.v1.history_pb2 import GroupEvent
+
+_HISTORY_BYTES = 4096
+_CAUSE_CHARACTERS = 500
+_NAMED = 3
+_RELEASED_FOR = {
+    Notice.UPGRADE: "a better option fits",
+    Notice.OVERDUE_REPAIR: "its repair was overdue",
+    Notice.PAUSE: "it was paused",
+}
+_FAULTS = {
+    events.Fault.DIED: "died",
+    events.Fault.REFUSED: "refused",
+    events.Fault.TIMED_OUT: "did not confirm in time",
+}
+
+
+def extend(history: bytes, group: GroupSpec, emitted: Iterable[events.Event], now: float) -> bytes:
+    """Add events to an encoded history, and drop the oldest that no longer fit."""
+    for event in emitted:
+        history += _entry(group, event, now)
+    if len(history) <= _HISTORY_BYTES:
+        return history
+    record = Record.FromString(history)
+    while record.ByteSize() > _HISTORY_BYTES:
+        del record.history[0]
+        record.forgotten_events += 1
+    return record.SerializeToString()
+
+
+def _entry(group: GroupSpec, event: events.Event, now: float) -> bytes:
+    match event:
+        case events.Assigned():
+            kind = GroupEvent.PLACED if event.whole else GroupEvent.REPAIRED
+            return _encode(
+                now, kind, _why_assigned(group, event), event.option_index, event.bundle_count
+            )
+        case events.Created() | events.Confirmed():
+            return b""
+        case events.Removed():
+            return _encode(now, GroupEvent.REMOVED, "")
+        case events.Lost():
+            cause = f"{_nodes(event.nodes)} {_FAULTS[event.fault]}"
+            cause += event.detail and f": {event.detail}"
+            return _encode(now, GroupEvent.LOST, cause, event.option_index, event.bundle_count)
+        case events.Released():
+            return _encode(
+                now,
+                GroupEvent.RELEASED,
+                _why_released(group, event),
+                event.option_index,
+                event.bundle_count,
+            )
+        case events.Paused():
+            return _encode(now, GroupEvent.PAUSED, event.by and f"by {event.by}")
+        case events.Resumed():
+            return _encode(now, GroupEvent.RESUMED, event.by and f"by {event.by}")
+
+
+def _why_assigned(group: GroupSpec, event: events.Assigned) -> str:
+    clauses = []
+    if event.victims:
+        clauses.append(f"evicted {_some([_name(victim, group) for victim in event.victims])}")
+    if event.passed_over:
+        reasons = [f"option {index} ({why})" for index, why in enumerate(event.passed_over)]
+        clauses.append(f"passed over {_some(reasons)}")
+    return "; ".join(clauses)
+
+
+def _why_released(group: GroupSpec, event: events.Released) -> str:
+    if event.reason == Notice.DRAIN and event.drained:
+        by = event.drained_by and f" by {event.drained_by}"
+        return f"{_nodes(event.drained)} {'was' if len(event.drained) == 1 else 'were'} drained{by}"
+    if event.reason == Notice.EVICTION and event.evictor:
+        return f"evicted by {_name(event.evictor, group)}"
+    return _RELEASED_FOR.get(event.reason, "it had to move")
+
+
+# The groups of one batch share a time, and so most of their events.
+@lru_cache(maxsize=64)
+def _encode(
+    now: float, kind: GroupEvent.Kind.ValueType, cause: str, option_index: int = 0, count: int = 0
+) -> bytes:
+    if len(cause) > _CAUSE_CHARACTERS:
+        cause = f"{cause[:_CAUSE_CHARACTERS]}..."
+    record = Record()
+    record.history.add(
+        kind=kind, option_index=option_index, bundle_count=count, cause=cause, time=now
+    )
+    return record.SerializeToString()
+
+
+def _nodes(nodes: Sequence[events.NodeName]) -> str:
+    names = [f"{id_[:8]} on {host}" if host else id_[:8] for id_, host in nodes]
+    return f"node{'s' * (len(names) > 1)} {_some(names)}"
+
+
+def _name(other: GroupSpec, reader: GroupSpec) -> str:
+    if other.namespace != reader.namespace:
+        return "a group of another namespace"
+    return other.name or other.id
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - _NAMED
+    return ", ".join(items[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")

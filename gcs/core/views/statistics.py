@@ -1,0 +1,66 @@
+"""Counts the groups and nodes, for metrics."""
+
+from collections import Counter
+
+from gcs.core.slicing import Sliced, for_each
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, RequestKind
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.spec import Phase
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
+
+_PER_SLICE = 2000
+
+
+class Statistics:
+    """Amounts of resources are in units."""
+
+    def __init__(self) -> None:
+        self.phases = Counter[Phase]()
+        self.active_options = Counter[int]()
+        self.requests = {kind.name.lower(): 0 for kind in RequestKind}
+        self.infeasible = 0
+        self.longest_wait = 0.0
+        self.nodes = dict.fromkeys(("usable", "draining", "unreachable", "backed_off"), 0)
+        self.total = dict.fromkeys((CPU, GPU, MEMORY), 0)
+        self.free = dict.fromkeys(self.total, 0)
+        self.stranded_gpus = dict.fromkeys(("fragment", "no_cpu_or_memory", "unusable_node"), 0)
+
+
+def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
+    """Count what is there at the start, each as it is when its slice comes."""
+    counts = Statistics()
+
+    def count_group(group: Group) -> None:
+        status = group.status
+        counts.phases[status.phase] += 1
+        if status.placement:
+            counts.active_options[status.placement.option_index] += 1
+        if request := group.cache.request:
+            counts.requests[request.kind.name.lower()] += 1
+            counts.infeasible += status.infeasible
+            if request.kind in (RequestKind.NEW, RequestKind.REPAIR):
+                counts.longest_wait = max(counts.longest_wait, now - status.waiting_since)
+
+    def count_node(node: NodeInfo) -> None:
+        if not node.alive:
+            return
+        free, devices = dict(state.capacity.free(node.id)), state.capacity.free_devices(node.id)
+        for name in counts.total:
+            counts.total[name] += node.total.get(name, 0)
+            counts.free[name] += free.get(name, 0)
+        if not node.usable:
+            impaired = "backed_off" if node.reachable else "unreachable"
+            counts.nodes["draining" if node.drained else impaired] += 1
+            counts.stranded_gpus["unusable_node"] += sum(devices)
+            return
+        counts.nodes["usable"] += 1
+        whole = devices.count(UNIT) * UNIT
+        counts.stranded_gpus["fragment"] += sum(devices) - whole
+        if free.get(CPU, UNIT) < UNIT or free.get(MEMORY) == 0:
+            counts.stranded_gpus["no_cpu_or_memory"] += whole
+
+    yield from for_each(list(state.groups.values()), count_group, _PER_SLICE)
+    yield
+    yield from for_each(list(state.nodes.values()), count_node, _PER_SLICE)
+    return counts

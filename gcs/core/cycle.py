@@ -12,9 +12,9 @@ from gcs.core.placement import Candidate, Found, NoFit, Undecided
 from gcs.core.policy.hints import hinted
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.preemption import is_still_possible, preempt
-from gcs.core.queue import pacing
 from gcs.core.queue.attempts import Attempts
 from gcs.core.queue.feasibility import Feasibility
+from gcs.core.queue.pacing import Pacing
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.starvation import Starvation
 from gcs.core.slicing import SEARCH_STEPS, SLICE, Budget, Runner, Sliced
@@ -33,21 +33,21 @@ _REASONS = {
 
 
 class Cycle:
-    """Gives pending requests their attempts, one bounded step at a time."""
+    """Gives pending requests their attempts, one bounded round at a time."""
 
     def __init__(self, state: ClusterState, policy: SchedulingPolicy) -> None:
         self._state, self._policy = state, policy
-        self._background, self._pacing = Runner(), pacing.Pacing(state)
+        self._background, self._pacing = Runner(), Pacing(state)
         self.queue = SchedulingQueue(state, policy)
         self.feasibility = Feasibility(state, self.queue, self._background)
         self._attempts = Attempts(state, policy, self.queue, self._background)
         self._starvation = Starvation(state, policy, self.queue, self._background)
         self.reconciler = Reconciler(state, policy, self.queue, self._starvation)
 
-    def step(self) -> bool:
-        """Do one step's work, and say whether there is more."""
+    def run_round(self) -> bool:
+        """Do one round's work, and say whether there is more."""
         state = self._state
-        self._pacing.begin_step()
+        self._pacing.begin_round()
         busy = self._run()
         self._pacing.answer_if_backlogged()
         if not self._pacing.defers_background():
@@ -59,30 +59,26 @@ class Cycle:
         return busy or bool(self._background or state.unsent)
 
     def _run(self) -> bool:
-        state, queue, attempts, spend = self._state, self.queue, self._attempts, self._pacing.spend
-        while self._pacing.has_time:
-            # 1. Reconcile.
+        state, active, attempts = self._state, self.queue.active, self._attempts
+        while self._pacing.has_time():
+            # 1. Reconcile what changed.
             if state.dirty:
-                group = next(iter(state.dirty))
-                spend(pacing.reconcile_steps(group), backlog=group.cache.lost_node)
+                if (group := next(iter(state.dirty))).cache.lost_node:
+                    self._pacing.charge_loss(group)
                 self.reconciler.reconcile(group)
             elif state.clock.is_due():
-                spend(pacing.EVENT_STEPS)
                 state.clock.fire()
             elif state.freed:
-                spend(pacing.EVENT_STEPS)
                 state.reservations.refresh_external(node := state.freed.popitem()[0])
-                queue.unschedulable.offer(node)
-            elif queue.active.advance_scan():
-                spend(pacing.attempt_steps(state), backlog=True)
+                self.queue.unschedulable.offer(node)
+            elif active.advance_scan():
+                self._pacing.charge_attempt()
             # 2. Pick the next request.
-            elif (head := queue.active.head()) and not attempts.must_wait(head):
-                request = queue.active.pop(head)
-                backlog = request is None or request.group.cache.answered
-                steps = attempts.run(request, self._attempt(request)) if request else 0
-                spend(steps + pacing.attempt_steps(state, request), backlog=backlog)
+            elif request := active.pop(unless=attempts.must_wait):
+                backlog = request.group.cache.answered
+                self._pacing.charge_attempt(attempts.run(request, self._attempt(request)), backlog)
             elif attempts.repeated:
-                spend(SLICE, backlog=True)
+                self._pacing.charge_backlog(SLICE)
                 attempts.repeated.run_slice()
             else:
                 return False
@@ -140,7 +136,8 @@ class Cycle:
     def _commit(self, request: PendingRequest, proposal: Proposal) -> bool:
         """5. Act on a proposal, unless the cluster has changed during a pause in its search."""
         state, policy, group = self._state, self._policy, request.group
-        gives_up_nothing = not group.nodes or (
+        self._pacing.charge_commit(proposal)
+        gives_up_nothing = not group.status.placement or (
             request.kind is RequestKind.REPAIR and group.stays_in_place(proposal)
         )
         if gives_up_nothing and not proposal.victims:
@@ -162,13 +159,11 @@ class Cycle:
     def _repeat(self, request: PendingRequest, spoiled: Proposal, steps: int) -> Sliced[None]:
         """Find the like of a placement that can no longer be had: its option, at no higher cost."""
         state, like = self._state, (spoiled.option_index, request.group.stays_in_place(spoiled))
-        alike = [
-            c for c in candidates_to_try(state, request) if (c.option_index, any(c.fixed)) == like
-        ]
+        candidates = candidates_to_try(state, request)
+        alike = [other for other in candidates if (other.option_index, any(other.fixed)) == like]
         proposal, _ = yield from self._place(request, alike, steps)
         if proposal is None and spoiled.victims:
             proposal = yield from preempt(state, self._policy, request, alike, self.queue.overdue)
-        if not (
-            proposal and self._commit(request, proposal._replace(passed_over=spoiled.passed_over))
-        ):
+        proposal = proposal and proposal._replace(passed_over=spoiled.passed_over)
+        if not (proposal and self._commit(request, proposal)):
             self.queue.active.add(request)

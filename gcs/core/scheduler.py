@@ -110,11 +110,12 @@ class Scheduler:
             self._cycle.reconciler.excused_until = now + state.settings.assignment_timeout
             if state.returning:
                 node_transitions.expect_return(state)
-        busy = self._cycle.step()
+        busy = self._cycle.run_round()
         changes, state.changes = state.changes, Changes()
         groups = []
         for group, events in changes.groups.items():
-            group.history = history.extend(group.history, group.spec, events, now)
+            if events:
+                group.history = history.extend(group.history, group.spec, events, now)
             record = records.encode_group(group)
             groups.append(GroupChange(group.spec, group.status.phase, record, events))
         nodes = [records.node_record(state, node) for node in changes.nodes]

@@ -103,7 +103,7 @@ def test_freed_capacity_wakes_only_those_it_can_help(world, searches, shape):
 
 
 def test_a_great_deal_of_work_is_spread_over_steps(world, monkeypatch):
-    monkeypatch.setattr(pacing, "_STEP", 170)
+    monkeypatch.setattr(pacing, "_ROUND", 170)
     monkeypatch.setattr(feasibility, "_GROUPS_PER_SLICE", 10)
     world.add_nodes("ab", CPU=30)
     groups = create_all(world, [option(cpu(1), "SPREAD")] * 60)
@@ -125,7 +125,7 @@ def first_answers(world, groups):
 
 
 def test_behind_a_long_backlog_a_new_group_is_soon_told_that_it_waits(world, monkeypatch):
-    monkeypatch.setattr(pacing, "_STEP", 170)
+    monkeypatch.setattr(pacing, "_ROUND", 170)
     world.add_node("a", CPU=60)
     displaced = create_all(world, [cpu(1)] * 60)
     world.add_node("b", CPU=61)
@@ -140,7 +140,7 @@ def test_behind_a_long_backlog_a_new_group_is_soon_told_that_it_waits(world, mon
 
 
 def test_every_group_of_a_long_batch_gets_its_real_first_answer(world, monkeypatch):
-    monkeypatch.setattr(pacing, "_STEP", 170)
+    monkeypatch.setattr(pacing, "_ROUND", 170)
     world.add_node("a", CPU=61)
     world.autostep = False
     groups = [*create_all(world, [cpu(1)] * 60), world.create(cpu(1))]
@@ -200,10 +200,10 @@ def test_a_search_that_is_made_again_still_lets_a_higher_priority_go_first(world
     assert (slow.state, later.state) == ("PENDING", "CREATED")
 
 
-@pytest.mark.parametrize("step", [pacing._STEP, 7])
+@pytest.mark.parametrize("step", [pacing._ROUND, 7])
 def test_a_group_may_be_removed_at_any_point_of_a_search_that_is_made_again(monkeypatch, step):
     slow_down(monkeypatch, lambda option: len(option.bundles) == 2, slices=20)
-    monkeypatch.setattr(pacing, "_STEP", step)
+    monkeypatch.setattr(pacing, "_ROUND", step)
     for steps in range(50):
         world = World()
         world.add_nodes("abc", CPU=4)

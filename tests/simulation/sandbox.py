@@ -69,6 +69,6 @@ def _slow_down(stack):
 
     stack.enter_context(patch.object(candidate, "search", slow))
     stack.enter_context(patch.object(attempts, "_FOREGROUND_SLICES", 1))
-    stack.enter_context(patch.object(pacing, "_STEP", 23))
+    stack.enter_context(patch.object(pacing, "_ROUND", 23))
     stack.enter_context(patch.object(transitions, "_ASSIGNMENTS_PER_SLICE", 1))
     stack.enter_context(patch.object(leases, "_REMOVALS_PER_SLICE", 1))

@@ -48,9 +48,10 @@ class Reconciler:
             times += change_times(state, request)
         elif cache.unconfirmed:
             times.append(self._confirm_by(group))
-        else:
+        elif status.infeasible or not cache.answered:
             transitions.answer(state, group, infeasible=False)
-        self._starvation.reconcile(group)
+        if group in state.reservations.starving or status.move:
+            self._starvation.reconcile(group)
         self._set_timer(group, times)
 
     def report(self, group: Group, node: NodeInfo, report: HoldingReport) -> None:

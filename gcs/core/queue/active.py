@@ -1,5 +1,6 @@
 """The requests that are due an attempt, and the scans that may add to them."""
 
+from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 
@@ -14,18 +15,18 @@ class ActiveQueue:
     def __init__(self, policy: SchedulingPolicy) -> None:
         self._policy = policy
         self._heaps: dict[str, list[tuple[Position, int, PendingRequest | Scan]]] = {}
-        self._members: set[Group] = set()
+        self._members: dict[Group, PendingRequest] = {}
         self._serials = count(1)
 
     def add(self, request: PendingRequest) -> None:
         """Have a request attempted when its turn comes."""
         if request.group not in self._members:
-            self._members.add(request.group)
+            self._members[request.group] = request
             self._push(request.position, next(self._serials), request)
 
     def discard(self, group: Group) -> None:
         """Undo `add`. The heap's entry stays, and is skipped when it comes up."""
-        self._members.discard(group)
+        self._members.pop(group, None)
 
     def resume(self, scan: Scan) -> None:
         """Have a scan go on when the requests before its position have been attempted."""
@@ -39,30 +40,30 @@ class ActiveQueue:
         self._members.clear()
 
     def advance_scan(self) -> bool:
-        """Run a scan that heads a queue, until it finds a request. False if there was none."""
+        """Clear a scan or an outdated entry from the head of a queue. False if there was none."""
         for heap in self._heaps.values():
-            position, _, scan = heap[0]
-            if isinstance(scan, Scan):
+            position, _, head = heap[0]
+            if isinstance(head, Scan):
                 self._pop(position)
-                if scan.position == position and (request := scan.advance()):
+                if head.position == position and (request := head.advance()):
                     self.add(request)
-                    self.resume(scan)
+                    self.resume(head)
+                return True
+            if self._members.get(head.group) is not head:
+                self._pop(position)
                 return True
         return False
 
-    def head(self) -> Position | None:
-        """Where the next attempt is due. Call `advance_scan` first, for as long as it is true."""
+    def pop(self, unless: Callable[[Position], bool]) -> PendingRequest | None:
+        """Take the request that goes first, once `advance_scan` has nothing more to do."""
         heads = [heap[0][0] for heap in self._heaps.values()]
-        return min(heads, key=self._policy.sort_key) if heads else None
-
-    def pop(self, head: Position) -> PendingRequest | None:
-        """Take the request at `head`, unless its group no longer asks for that."""
-        request = self._pop(head)
-        assert not isinstance(request, Scan)
-        if not (request.is_current() and request.group in self._members):
+        if len(heads) > 1:
+            heads.sort(key=self._policy.sort_key)
+        if not heads or unless(heads[0]):
             return None
-        self._members.remove(request.group)
-        return request
+        request = self._pop(heads[0])
+        assert not isinstance(request, Scan)
+        return self._members.pop(request.group)
 
     def _push(self, position: Position, serial: int, item: PendingRequest | Scan) -> None:
         heappush(self._heaps.setdefault(position.queue, []), (position, serial, item))

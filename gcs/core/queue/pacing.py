@@ -1,73 +1,70 @@
-"""How much one step of the scheduler does, and when a new group is told to wait instead."""
+"""How much one round of the cycle does, and when a new group is told to wait instead."""
 
-from gcs.core.slicing import Budget
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, PendingRequest
+from gcs.core.state.group import Group, Proposal
 
-EVENT_STEPS = 3
-"""What a timer, an offer or an ordinary reconciliation costs."""
+_EVENT_STEPS = 3
 _GROUP_STEPS = 20
 _BUNDLE_STEPS = 3
 _NODES_PER_STEP = 600
 
-_STEP = 6_700
+_ROUND = 6_700
 _BACKLOG_SHARE = 0.25
-"""A step ends once this much of it has gone to older groups, so that callers are served sooner."""
-_STEPS_OF_BACKLOG = 4
-"""After so many such steps in a row, new groups are told that they wait."""
-
-
-def reconcile_steps(group: Group) -> int:
-    """What it will cost to reconcile a group."""
-    return (
-        _GROUP_STEPS + _BUNDLE_STEPS * len(group.held()) if group.cache.lost_node else EVENT_STEPS
-    )
-
-
-def attempt_steps(state: ClusterState, request: PendingRequest | None = None) -> int:
-    """What an attempt or a scan has cost, besides any whole slices of searching."""
-    placement = request.group.status.placement if request and not request.is_current() else None
-    bundles = len(placement.slots) if placement else 0
-    return _GROUP_STEPS + _BUNDLE_STEPS * bundles + len(state.nodes) // _NODES_PER_STEP
+"""A round ends once this much of it has gone to older groups, so that callers are served sooner."""
+_ROUNDS_OF_BACKLOG = 4
+"""After so many such rounds in a row, new groups are told that they wait."""
 
 
 class Pacing:
-    """Counts a step's work, and the part of it that no caller is waiting for."""
+    """Counts the work of one round, in the steps of `slicing`, and the part that is backlog."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._work = self._backlog = Budget()
-        self._backlogged_steps = 0
+        self._spent = self._backlog = self._backlogged_rounds = 0
         self._deferred = False
 
-    def begin_step(self) -> None:
+    def begin_round(self) -> None:
         """Start with a full budget."""
-        self._work, self._backlog = Budget(_STEP), Budget(_STEP * _BACKLOG_SHARE)
+        self._spent = self._backlog = 0
 
-    @property
     def has_time(self) -> bool:
-        """Whether the step may do more."""
-        return not (self._work.exhausted or self._backlog.exhausted)
+        """Whether the round may do more. Each piece of work costs a little for being looked up."""
+        self._spent += _EVENT_STEPS
+        return self._spent <= _ROUND and self._backlog <= _ROUND * _BACKLOG_SHARE
 
-    def spend(self, steps: int, *, backlog: bool = False) -> None:
-        """Count some work."""
-        self._work.spend(steps)
-        if backlog:
-            self._backlog.spend(steps)
+    def charge_backlog(self, steps: int) -> None:
+        """Count some work for groups that have had their first answer."""
+        self._spent += steps
+        self._backlog += steps
+
+    def charge_loss(self, group: Group) -> None:
+        """Count the reconciliation of a group that has lost a node."""
+        self.charge_backlog(_GROUP_STEPS + _BUNDLE_STEPS * len(group.held()))
+
+    def charge_attempt(self, searched: int = 0, backlog: bool = True) -> None:
+        """Count an attempt or a scan, and the steps of any whole slices that it took."""
+        steps = searched + _GROUP_STEPS + len(self._state.nodes) // _NODES_PER_STEP
+        self._spent += steps
+        self._backlog += steps * backlog
+
+    def charge_commit(self, proposal: Proposal) -> None:
+        """Count the bundles of a placement."""
+        self._spent += _BUNDLE_STEPS * len(proposal.slots)
 
     def answer_if_backlogged(self) -> None:
         """Nobody may jump the queue, so behind a long backlog the true first answer is to wait.
 
         The first attempts of other new groups are no backlog: a large batch gets real answers.
         """
-        self._backlogged_steps = self._backlogged_steps + 1 if self._backlog.exhausted else 0
-        unanswered, overdue = self._state.unanswered, self._backlogged_steps >= _STEPS_OF_BACKLOG
+        backlogged = self._backlog > _ROUND * _BACKLOG_SHARE
+        self._backlogged_rounds = self._backlogged_rounds + 1 if backlogged else 0
+        unanswered, overdue = self._state.unanswered, self._backlogged_rounds >= _ROUNDS_OF_BACKLOG
         while unanswered and (overdue or unanswered[0].cache.answered):
-            group = unanswered.popleft()
-            transitions.answer(self._state, group, group.status.infeasible)
+            if not (group := unanswered.popleft()).cache.answered:
+                transitions.answer(self._state, group, group.status.infeasible)
 
     def defers_background(self) -> bool:
-        """Work that can wait lets this step's callers have their replies first, but only once."""
+        """Work that can wait lets this round's callers have their replies first, but only once."""
         self._deferred = self._state.changes.must_sync and not self._deferred
         return self._deferred

@@ -43,8 +43,11 @@ class SchedulingQueue:
 
     def has_any_before(self, position: Position) -> bool:
         """Whether `count_before` is above 0."""
-        heads = (queue[0].position for queue in self._pending.values())
-        return any(self._policy.precedes(head, position) for head in heads)
+        for name, queue in self._pending.items():
+            head = queue[0].position
+            if head < position if name == position.queue else self._policy.precedes(head, position):
+                return True
+        return False
 
     def update(self, group: Group, request: PendingRequest | None) -> None:
         """Replace what a group asks for."""

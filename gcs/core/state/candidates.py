@@ -25,13 +25,15 @@ def candidates_to_try(state: ClusterState, request: PendingRequest) -> list[Cand
     # A survivor that is cut off may be dead as well, and then the loss is whole.
     if request.kind is RequestKind.REPAIR and not all(n.reachable for n in request.group.nodes):
         return []
+    candidates = candidates_of(state, request)
     # After a restart, the nodes for a better option may be just about to return.
-    return candidates_of(state, request)[: 1 if state.returning else None]
+    return candidates[:1] if state.returning else candidates
 
 
 def whole_options(state: ClusterState, group: Group, indexes: Iterable[int]) -> list[Candidate]:
     """Some of a group's options, placed anew, with all that it has counted as free."""
-    own = group.held() + _reserved(state, group)
+    is_new = not (group.status.placement or state.reservations.of(group))
+    own = () if is_new else group.held() + _reserved(state, group)
     return [Candidate(index, group.options[index], (), own) for index in indexes]
 
 

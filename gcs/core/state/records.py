@@ -5,6 +5,7 @@ messages merge. Without that, a batch of groups takes 17% longer.
 """
 
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from gcs.core.state.cluster import ClusterState
@@ -24,6 +25,13 @@ from gcs_protos.v1.node_pb2 import HeldBundle, Holding, Node
 
 Record: TypeAlias = PlacementGroupTableData
 
+_SHARED = (
+    *("epoch", "waiting_since", "patient_since"),
+    *("removal_cause", "infeasible", "displaced", "pause_requested"),
+)
+"""The fields of a status in which the groups of one batch are likely to agree."""
+_shared_of = attrgetter(*_SHARED)
+
 
 def encode_group(group: Group) -> bytes:
     """A group's `PlacementGroupTableData`."""
@@ -41,18 +49,7 @@ def encode_group(group: Group) -> bytes:
     if placement := status.placement:
         placement.encoded = placement.encoded or _encode_placement(spec.id, placement)
         parts.append(placement.encoded)
-    parts.append(
-        _encode_shared(
-            state=status.phase,
-            epoch=status.epoch,
-            waiting_since=status.waiting_since,
-            patient_since=status.patient_since,
-            removal_cause=status.removal_cause,
-            infeasible=status.infeasible,
-            displaced=status.displaced,
-            pause_requested=status.pause_requested,
-        )
-    )
+    parts.append(_encode_shared(status.phase, _shared_of(status)))
     if status.last_notice_id or status.move:
         moves = Record(
             last_notice_id=status.last_notice_id,
@@ -160,9 +157,8 @@ def _planned_move(move: Move) -> PlannedMove:
 
 
 @lru_cache(maxsize=64)
-def _encode_shared(**fields: Any) -> bytes:
-    """The groups of one batch share their times, and so most of their status."""
-    return Record(**fields).SerializeToString()
+def _encode_shared(phase: Any, values: tuple[Any, ...]) -> bytes:
+    return Record(state=phase, **dict(zip(_SHARED, values, strict=True))).SerializeToString()
 
 
 @lru_cache(maxsize=4096)

@@ -96,7 +96,8 @@ class Reservations:
 
         Bundles and moves come first, so this is repeated whenever the node may have more room.
         """
-        self.drop(node)
+        if node in self._by_owner:
+            self.drop(node)
         if node.alive and node.record.resources_withheld:
             self.add(Reservation(node, Purpose.EXTERNAL, [node], list(self._external(node))))
 

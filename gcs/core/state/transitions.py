@@ -294,7 +294,7 @@ def save(state: ClusterState, group: Group) -> list[events.Event]:
 
 def _changed(state: ClusterState, group: Group, *emitted: events.Event) -> None:
     save(state, group).extend(emitted)
-    state.enqueue(group)
+    state.dirty[group] = None
 
 
 def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) -> None:

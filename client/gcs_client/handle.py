@@ -26,7 +26,7 @@ from gcs_common.model.errors import GroupRemoved, InvalidArgument, PermissionDen
 from gcs_common.transport.feed import Feed
 from gcs_common.transport.retries import Reminder
 from gcs_common.transport.target import Target
-from gcs_common.transport.trust import Token
+from gcs_common.transport.trust import Address, Token
 from gcs_common.work.gang import GangSupervisor, RunObserver
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -227,9 +227,11 @@ def ids_of(groups: Iterable[GroupHandle | str]) -> list[str]:
     return [g.id if isinstance(g, GroupHandle) else text(g, "group") for g in groups]
 
 
-# Handles that version 0.1.0 pickled name their target's classes by these modules.
+# Pickled handles name these classes as version 0.1.0 did, so that they load in any version.
 sys.modules["gcs_client.target"] = sys.modules[Target.__module__]
 sys.modules["gcs_protos.trust"] = sys.modules[Token.__module__]
+Target.__module__ = "gcs_client.target"
+Token.__module__ = Address.__module__ = "gcs_protos.trust"
 
 _unpickled: WeakValueDictionary[tuple[int, Target], GroupHandle] = WeakValueDictionary()
 _unpickling = threading.Lock()

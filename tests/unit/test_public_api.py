@@ -56,7 +56,8 @@ assert type(old["handle"]) is gcs_client.PlacementGroup
 assert type(old["aio_handle"]) is gcs_client.aio.PlacementGroup
 assert (old["handle"].id, old["handle"].name) == ("0123abcd", "train")
 assert old["handle"].options == (old["option"],)
-assert pickle.loads(pickle.dumps(old["handle"])) == old["handle"]
+assert pickle.loads(again := pickle.dumps(old["handle"])) == old["handle"]
+assert b"gcs_common" not in again
 assert type(old["local_error"]) is gcs_client.TryAgain
 assert type(old["wire_error"]) is gcs_client.NotFound
 assert old["context"] is gcs_client.context

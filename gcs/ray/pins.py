@@ -47,7 +47,7 @@ class _Pin:
 
 
 @dataclass
-class Progress:
+class PinProgress:
     """Where the pins stand."""
 
     group_ids: set[str]
@@ -92,7 +92,7 @@ class Pins:
         """Remove the inherited groups that the daemon's opening list has not claimed."""
         self._later(self._remove_orphans)
 
-    def reconcile(self, survey: Mapping[str, Usage]) -> Progress:
+    def reconcile(self, survey: Mapping[str, Usage]) -> PinProgress:
         """Answer what a survey settles. Raises if any earlier call to Ray has failed."""
         if self._failure is not None:
             raise self._failure
@@ -191,7 +191,7 @@ class Pins:
             log.info("removing a native group that the daemon no longer has", group=name)
             self._native.remove(adopted.group)
 
-    def _reconcile(self, survey: Mapping[str, Usage]) -> Progress:
+    def _reconcile(self, survey: Mapping[str, Usage]) -> PinProgress:
         now, stuck = time.monotonic(), False
         pinning: defaultdict[str, Any] = defaultdict(Counter)
         for pin, asked_at in list(self._asked_at.items()):
@@ -217,7 +217,7 @@ class Pins:
                 elif now > busy_at + _QUIET:
                     del pin.vacating[node_id]
                     answer.set_result(None)
-        return Progress(set(self._pins), pinning, stuck)
+        return PinProgress(set(self._pins), pinning, stuck)
 
 
 def _lacks(usage: Usage, needs: Amounts) -> bool:

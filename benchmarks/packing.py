@@ -19,7 +19,7 @@ from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import Selector
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, parse_resources
-from gcs_common.model.requirements import Option, parse_option
+from gcs_common.model.requirements import OptionSpec, parse_option
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.spec_pb2 import SchedulingOption
 
@@ -34,7 +34,7 @@ class Default:
     def __init__(self, cluster: Cluster, nodes: Sequence[Node]) -> None:
         self._cluster = cluster
 
-    def offer(self, option: Option) -> None:
+    def offer(self, option: OptionSpec) -> None:
         self._cluster.observe(option)
         if isinstance(outcome := run_to_end(search(self._cluster, option)), Found):
             _take(self._cluster, option, outcome.slots[0])
@@ -53,7 +53,7 @@ class BestFit:
             self._read(row)
         self._weights = 1 / self._room[CPU].max(), 1 / self._gpu_free.max()
 
-    def offer(self, option: Option) -> None:
+    def offer(self, option: OptionSpec) -> None:
         resources, selector = option.bundles[0]
         if selector not in self._matching:
             matches = [all(term.matches(node.labels) for term in selector) for node in self._nodes]
@@ -80,12 +80,12 @@ class BestFit:
         self._gpu_free[row] = sum(self._cluster.free_devices(node_id))
 
 
-def _take(cluster: Cluster, option: Option, slot: Slot) -> None:
+def _take(cluster: Cluster, option: OptionSpec, slot: Slot) -> None:
     if not cluster.take(option.bundles, [slot]):
         raise RuntimeError(f"{option} does not fit {slot}")
 
 
-def arrivals(pods: Sequence[trace.Pod], capacity: float, seed: int) -> list[Option]:
+def arrivals(pods: Sequence[trace.Pod], capacity: float, seed: int) -> list[OptionSpec]:
     """The pods that are offered, in order."""
     random = Random(seed)
     offered = random.sample(pods, len(pods))
@@ -103,7 +103,7 @@ def arrivals(pods: Sequence[trace.Pod], capacity: float, seed: int) -> list[Opti
 def allocated(
     policy: Callable[[Cluster, Sequence[Node]], Default | BestFit],
     nodes: Sequence[Node],
-    offered: Sequence[Option],
+    offered: Sequence[OptionSpec],
 ) -> float:
     """The percentage of GPU capacity that a policy allocates."""
     cluster = Cluster()

@@ -27,7 +27,7 @@ class _Burst(threading.local):
     def next_step(self) -> Request.NextStep.ValueType:
         """What the thread is likely to do after the creation that it is about to ask for."""
         hurrying = time.monotonic() - self._last_creation < _LONGEST_PAUSE
-        return Request.CREATE_MORE if hurrying else Request.NEXT_STEP_UNSPECIFIED
+        return Request.CREATE_MORE if hurrying else Request.WAIT
 
 
 burst = _Burst()

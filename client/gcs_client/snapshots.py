@@ -124,7 +124,7 @@ def _placement(record: PlacementGroupTableData, options: tuple[Option, ...]) -> 
     return Placement(record.placement_group_id, record.epoch, index, option, bundles)
 
 
-def _option(option: requirements.Option) -> Option:
+def _option(option: requirements.OptionSpec) -> Option:
     specs = {
         bundle: BundleSpec(
             FrozenDict(to_amounts(bundle.resources)),

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from gcs_common.model import arguments
 from gcs_common.model.errors import InfeasibleOnActiveOption, InvalidArgument, quote
 from gcs_common.model.quantities import Resources, parse_resources, to_amounts
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 
 class Needs(NamedTuple):
@@ -30,7 +30,7 @@ class Needs(NamedTuple):
         held = dict(bundle.resources)
         return all(held.get(name, 0) >= units for name, units in self.resources)
 
-    def fitting_options(self, options: Sequence[Option]) -> list[int]:
+    def fitting_options(self, options: Sequence[OptionSpec]) -> list[int]:
         """The indexes of the options that could hold the task; raises if there are none."""
         index = self.bundle_index
         wanted = slice(None) if index is None else slice(index, index + 1)
@@ -49,7 +49,7 @@ class Needs(NamedTuple):
         shown = "; ".join(offers[:8]) + "; ..." * (len(offers) > 8)
         raise InvalidArgument(f"resources: no option of the group holds {self} ({shown})")
 
-    def infeasible(self, options: Sequence[Option], active: int) -> InfeasibleOnActiveOption:
+    def infeasible(self, options: Sequence[OptionSpec], active: int) -> InfeasibleOnActiveOption:
         """The error for a task that some options could hold, but not the active one."""
 
         def name(index: int) -> str:

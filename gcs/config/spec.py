@@ -116,7 +116,7 @@ class Fallback(_OptionFields):
     )
 
 
-class GroupSpec(_OptionFields):
+class SpecFile(_OptionFields):
     """A placement group: the shape that it prefers, and the shapes that it can also live with."""
 
     json_schema: str = Field("", alias="$schema", description="For your editor.")
@@ -179,7 +179,7 @@ def read_specs(path: Path) -> Iterator[tuple[dict[str, Any], Document]]:
     if not found:
         raise InvalidArgument(f"{path}: holds no group; a spec needs at least `bundles`")
     for document in found:
-        yield document.validate(GroupSpec).arguments(), document
+        yield document.validate(SpecFile).arguments(), document
 
 
 def locate(error: InvalidArgument, document: Document) -> InvalidArgument:

@@ -122,9 +122,8 @@ class Cycle:
         state, undecided, budget = self._state, list[int](), Budget()
         for candidate in candidates:
             admitted = self._policy.admit(request, candidate)
-            outcome = hinted(state, request.group, admitted) or (
-                yield from admitted.search(state.capacity, budget=steps)
-            )
+            hint = hinted(state, request.group, admitted)
+            outcome = hint or (yield from admitted.search(state.capacity, budget=steps))
             if isinstance(outcome, Found):
                 return Proposal(candidate.option_index, candidate.new_slots(outcome)), undecided
             if isinstance(outcome, Undecided):

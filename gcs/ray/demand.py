@@ -13,7 +13,7 @@ from gcs.ray.rotation import Rotation, ShownGang
 from gcs_client import Api
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import to_amounts
-from gcs_common.model.requirements import Option, parse_option
+from gcs_common.model.requirements import OptionSpec, parse_option
 from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1 import group_service_pb2 as group_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
@@ -107,7 +107,7 @@ class RayDemand:
         else:
             self._placeholders[group_id] = _Placeholder(entry.index, group)
 
-    def _create(self, option: Option) -> PlacementGroup:
+    def _create(self, option: OptionSpec) -> PlacementGroup:
         terms = {term for bundle in option.bundles for term in bundle.selector}
         if not all(term.matches({POOL: self._pool}) for term in terms if term.key == POOL):
             raise ValueError("it is for another pool")

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from gcs.cli.spec_options import read_specs
-from gcs.config.spec import GroupSpec
+from gcs.config.spec import SpecFile
 from gcs_common.model.errors import InvalidArgument
 from gcs_common.model.requirements import parse_requirements
 from gcs_common.model.specs import Keywords, build_spec
@@ -86,7 +86,7 @@ def test_a_file_has_the_keys_and_the_meaning_of_the_python_api(load):
     }
     [spec] = load(EVERYTHING)
     assert meaning(spec) == meaning(build_spec(arguments))
-    assert set(Keywords.__annotations__) < set(arguments) < set(GroupSpec.model_fields)
+    assert set(Keywords.__annotations__) < set(arguments) < set(SpecFile.model_fields)
 
 
 def test_flags():

@@ -54,7 +54,7 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Option:
+class OptionSpec:
     """One shape that a group can run in. Options are equal if they need the same of the nodes."""
 
     bundles: tuple[Bundle, ...]
@@ -99,7 +99,7 @@ class Policy(NamedTuple):
 class Requirements:
     """A group's options and policy. Groups that ask for the same share one instance."""
 
-    options: tuple[Option, ...]
+    options: tuple[OptionSpec, ...]
     policy: Policy = field(default_factory=Policy)
     variety: int = 0
     """What they add towards `limits.VARIETY`."""
@@ -155,7 +155,7 @@ def parse_requirements(
     return parsed
 
 
-def parse_option(given: spec_pb2.SchedulingOption, place: str = "") -> Option:
+def parse_option(given: spec_pb2.SchedulingOption, place: str = "") -> OptionSpec:
     """Validate an option that stands alone."""
     return _OptionReader([given], place, lambda _: place).options()[0]
 
@@ -211,18 +211,18 @@ class _OptionReader:
             check_variety(count, where)
         return count
 
-    def options(self) -> tuple[Option, ...]:
+    def options(self) -> tuple[OptionSpec, ...]:
         """Validate the options, and fill in what fallbacks inherit."""
-        primary = self._option(0, Option(()))
+        primary = self._option(0, OptionSpec(()))
         return (primary, *(self._option(i, primary) for i in range(1, len(self._given))))
 
-    def _option(self, index: int, primary: Option) -> Option:
+    def _option(self, index: int, primary: OptionSpec) -> OptionSpec:
         given, place = self._given[index], self._place(index)
         strategy = given.strategy and _check_strategy(given.strategy, f"{place}strategy")
         delay = None
         if given.HasField("fallback_after"):
             delay = limits.check_seconds(given.fallback_after, f"{place}fallback_after")
-        return Option(
+        return OptionSpec(
             bundles=self._bundles(self._keys[index], f"{place}bundles")
             or tuple(Bundle(bundle.resources) for bundle in primary.bundles),
             strategy=strategy or primary.strategy,

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from gcs_common.model import arguments
 from gcs_common.model.arguments import text
 from gcs_common.model.errors import InvalidArgument, quote
-from gcs_common.model.requirements import Option
+from gcs_common.model.requirements import OptionSpec
 from gcs_common.work import pickling, shares
 from gcs_common.work.nodes import current_folder
 from gcs_protos.v1.work_pb2 import Folder, RunSpec
@@ -62,13 +62,13 @@ def check_spec(spec: RunSpec) -> signal.Signals:
     return _signal(spec.notice_signal or signal.SIGTERM)
 
 
-def check_fits(spec: RunSpec, options: Sequence[Option]) -> None:
+def check_fits(spec: RunSpec, options: Sequence[OptionSpec]) -> None:
     """Refuse a run that would have no rank in any option."""
     if not any(ranks_of(spec, option) for option in options):
         raise InvalidArgument("per: is 'gpu', but no option of the group has a GPU")
 
 
-def ranks_of(spec: RunSpec, option: Option) -> dict[int, int]:
+def ranks_of(spec: RunSpec, option: OptionSpec) -> dict[int, int]:
     """The number of ranks in each bundle that has any, by its index."""
     counts = (shares.ranks(bundle.resources, spec.per_gpu) for bundle in option.bundles)
     return {index: count for index, count in enumerate(counts) if count}

@@ -11,7 +11,7 @@ from gcs.autoscaler.planning.offer import COST_BITS, Offer
 from gcs.autoscaler.planning.purchase import Counts, cheapest
 from gcs.autoscaler.planning.snapshot import ClusterSnapshot
 from gcs.core.placement import Candidate, Slot
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 
@@ -154,7 +154,7 @@ def _covers(shortfalls: tuple[_Shortfall, ...], counts: Counts) -> bool:
     return all(sum(map(mul, short.copies, counts)) >= short.bundles for short in shortfalls)
 
 
-def _suits(offer: Offer, option: Option, bundles: set[Bundle]) -> bool:
+def _suits(offer: Offer, option: OptionSpec, bundles: set[Bundle]) -> bool:
     labelled = all(level.label in offer.labels for level in option.topology)
     return labelled and any(offer.copies(bundle, 1) for bundle in bundles)
 

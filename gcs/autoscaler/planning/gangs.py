@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gcs.core.placement import Candidate, Slot
-from gcs_common.model.requirements import Bundle, Option, parse_option
+from gcs_common.model.requirements import Bundle, OptionSpec, parse_option
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.spec_pb2 import SchedulingOption
 
@@ -26,7 +26,7 @@ def read_gangs(requests: Iterable[GangResourceRequest]) -> list[PendingGang]:
 
 
 def _read(request: GangResourceRequest) -> PendingGang:
-    def option(index: int) -> Option:
+    def option(index: int) -> OptionSpec:
         return _parse(request.options[index].SerializeToString(deterministic=True))
 
     repair = request.kind == GangResourceRequest.REPAIR
@@ -45,7 +45,7 @@ def _read(request: GangResourceRequest) -> PendingGang:
 
 
 @lru_cache(maxsize=4096)
-def _parse(encoded: bytes) -> Option:
+def _parse(encoded: bytes) -> OptionSpec:
     given = SchedulingOption.FromString(encoded)
     given.ClearField("fallback_after")
     return parse_option(given)

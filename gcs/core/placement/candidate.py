@@ -7,14 +7,14 @@ from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.diagnosis import Diagnosis, diagnose
 from gcs.core.placement.node import Slot
 from gcs.core.placement.search import DEFAULT_BUDGET, Found, Search, search
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 
 class Candidate(NamedTuple):
     """An option to place anew, or one whose lost bundles are to be replaced."""
 
     option_index: int
-    option: Option
+    option: OptionSpec
     fixed: tuple[Slot | None, ...] = ()
     """For a repair, one entry for each bundle: the slot that it keeps, or None if it is lost."""
     own: Sequence[tuple[Bundle, Slot]] = ()

@@ -7,7 +7,7 @@ from gcs.core.placement.node import RELEASE, TAKE, VACANT, NodeCapacity, Slot
 from gcs.core.placement.packing import Packing
 from gcs.core.placement.table import CapacityTable
 from gcs_common.model.quantities import GPU, UNIT, Resources
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 
 class Cluster:
@@ -75,7 +75,7 @@ class Cluster:
         node = self._node(node_id)
         return {**node.free, GPU: node.gpu_room()} if node.devices else node.free.copy()
 
-    def could_hold(self, node_id: str, option: Option) -> bool:
+    def could_hold(self, node_id: str, option: OptionSpec) -> bool:
         """Whether the node, usable or not, has the room and labels for some bundle of `option`."""
         return any(map(self._node(node_id).holds, set(option.bundles)))
 
@@ -126,7 +126,7 @@ class Cluster:
             if slot and (row := rows.get(slot.node_id)) is not None:
                 table.put(row, table.nodes[row].changed(bundle, slot.devices, RELEASE))
 
-    def observe(self, option: Option) -> None:
+    def observe(self, option: OptionSpec) -> None:
         """Tell the packing policy what was asked for; call it once for each new group."""
         self.packing.observe(option)
 

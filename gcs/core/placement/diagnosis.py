@@ -9,13 +9,13 @@ import numpy as np
 from gcs.core.placement.arrays import Mask
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.identical import measure
-from gcs.core.placement.node import Slot, amount, total_needs
+from gcs.core.placement.node import Slot, merged
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.placement.suggestions import suggest
 from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amount
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec, total_resources
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 _EXAMINED = 32
@@ -33,7 +33,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(
     cluster: Cluster,
-    option: Option,
+    option: OptionSpec,
     *,
     fixed: Sequence[Slot | None] = (),
     freed: Iterable[tuple[Bundle, Slot]] = (),
@@ -50,24 +50,16 @@ def diagnose(
     diagnoser = _Diagnoser(cluster, option, problem, empty)
     rejected, miss = diagnoser.filter_nodes(hardest)
     if not miss and problem.leading(STRICT_PACK) == len(problem.strategies):
-        rejected, miss = diagnoser.filter_nodes(_merged(problem.counts()))
+        resources, terms = merged(problem.counts())
+        rejected, miss = diagnoser.filter_nodes(Bundle(resources[:_EXAMINED], terms[:_EXAMINED]))
     if not miss and rooms[hardest] < counts[hardest]:
         miss = diagnoser.too_few(hardest, counts[hardest], rooms[hardest])
     miss = miss or diagnoser.too_little_in_all() or diagnoser.clash()
     return Diagnosis(rejected, miss, suggest(cluster.catalog, list(counts), option.topology))
 
 
-def _merged(counts: dict[Bundle, int]) -> Bundle:
-    """One bundle that a node must hold in order to hold them all."""
-    totals = total_needs(counts)
-    if any(amount(bundle, GPU) % UNIT for bundle in counts):
-        del totals[GPU]  # Fractions do not add up to devices.
-    terms = dict.fromkeys(term for bundle in counts for term in bundle.selector)
-    return Bundle(tuple(islice(totals.items(), _EXAMINED)), tuple(islice(terms, _EXAMINED)))
-
-
 class _Diagnoser:
-    def __init__(self, cluster: Cluster, option: Option, problem: Problem, empty: bool) -> None:
+    def __init__(self, cluster: Cluster, option: OptionSpec, problem: Problem, empty: bool) -> None:
         self._cluster = cluster
         self._problem = problem
         self._table = problem.table
@@ -145,7 +137,7 @@ class _Diagnoser:
             rows = np.concatenate([table.fitting(bundle, allowed) for bundle in problem.wanted])
             allowed = np.bincount(rows, minlength=len(allowed)) > 0
         of_row, _ = problem.domain_of(self._strict_depth)
-        for name, total in islice(total_needs(problem.counts()).items(), _EXAMINED):
+        for name, total in islice(total_resources(problem.counts()).items(), _EXAMINED):
             most = int(np.bincount(of_row, table.free(name) * allowed).max())
             if most < total and self._strict_depth:
                 return self._shortfall([(name, total)], self._scope().strip(), [(name, most)])

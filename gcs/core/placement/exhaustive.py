@@ -11,10 +11,10 @@ from math import prod
 from typing import NamedTuple
 
 from gcs.core.placement.draft import Layout
-from gcs.core.placement.node import NodeCapacity, amount, total_needs
+from gcs.core.placement.node import NodeCapacity, amount
 from gcs.core.slicing import Budget, Sliced
 from gcs_common.model.quantities import GPU, UNIT
-from gcs_common.model.requirements import Bundle
+from gcs_common.model.requirements import Bundle, total_resources
 
 MOST_SELECTIONS = 1 << 18
 
@@ -66,7 +66,7 @@ class Solver:
         self._size = selections(counts)
         self._strides = [prod(n + 1 for n in self._counts[:kind]) for kind in range(len(counts))]
         self._incomplete = [self._lacking(kind) for kind in range(len(counts))]
-        self._totals = total_needs(counts)
+        self._totals = total_resources(counts)
         self._needs = [self._side_by_side(dict(bundle.resources)) for bundle in counts]
         self._guards = self._side_by_side(dict.fromkeys(self._totals, 1 << _FIELD - 1))
         self._device_loads: dict[int, list[_Load]] = {}

@@ -11,11 +11,11 @@ from gcs.core.placement.arrays import Floats, Mask, ascending, fold
 from gcs.core.placement.draft import Draft, RowSlot
 from gcs.core.placement.exhaustive import MOST_SELECTIONS, Solver, selections
 from gcs.core.placement.matching import match
-from gcs.core.placement.node import NodeCapacity, total_needs
+from gcs.core.placement.node import NodeCapacity
 from gcs.core.placement.problem import Problem
 from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model import limits
-from gcs_common.model.requirements import Bundle
+from gcs_common.model.requirements import Bundle, total_resources
 from gcs_protos.v1.spec_pb2 import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD
 
 _QUICK_SELECTIONS = 256
@@ -37,7 +37,7 @@ class MixedSearch:
         self._draft = Draft(problem)
         self._counts = problem.counts()
         self._quick = selections(self._counts) <= _QUICK_SELECTIONS
-        self._totals = total_needs(self._counts)
+        self._totals = total_resources(self._counts)
         self._order: list[Bundle] = []
         """The bundles, from the one that has least room."""
         self._allowed = problem.compatible(problem.allowed)

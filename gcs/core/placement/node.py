@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gcs_common.model.quantities import GPU, UNIT
-from gcs_common.model.requirements import Bundle
+from gcs_common.model.requirements import Bundle, total_resources
 
 
 class Slot(NamedTuple):
@@ -82,10 +82,11 @@ def amount(bundle: Bundle, resource: str) -> int:
     return 0
 
 
-def total_needs(counts: Mapping[Bundle, int]) -> dict[str, int]:
-    """What so many of each bundle ask for in sum."""
-    totals: dict[str, int] = {}
-    for bundle, count in counts.items():
-        for name, units in bundle.resources:
-            totals[name] = totals.get(name, 0) + units * count
-    return totals
+def merged(counts: Mapping[Bundle, int]) -> Bundle:
+    """One bundle that a node must be able to hold in order to hold all of these."""
+    totals = total_resources(counts)
+    if GPU in totals:  # Fractions do not add up to devices, so only the largest of them counts.
+        gpus = [(amount(bundle, GPU), count) for bundle, count in counts.items()]
+        totals[GPU] = max(sum(units * n for units, n in gpus if units >= UNIT), max(gpus)[0])
+    terms = dict.fromkeys(term for bundle in counts for term in bundle.selector)
+    return Bundle(tuple(sorted(totals.items())), tuple(terms))

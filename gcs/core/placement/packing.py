@@ -20,7 +20,7 @@ from gcs.core.placement.profile import HOST, STEP, DemandProfile
 from gcs.core.placement.table import CapacityTable
 from gcs_common.model.labels import Selector
 from gcs_common.model.quantities import GPU, UNIT
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 # The weights of the parts of a cost, against a gap on a device at 1.
 _SHORTAGE = 0.3
@@ -58,7 +58,7 @@ class Packing:
         self._catalog_version = -1
         self._cache: dict[int, tuple[int, Floats]] = {}
 
-    def observe(self, option: Option) -> None:
+    def observe(self, option: OptionSpec) -> None:
         """Count an option's bundles, and at growing intervals fit the costs to the counts."""
         before = self._profile.gpu
         for bundle, count in Counter(option.bundles).items():

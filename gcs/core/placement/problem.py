@@ -8,15 +8,15 @@ import numpy as np
 from gcs.core.placement.arrays import Ints, Mask, fold
 from gcs.core.placement.catalog import Domains
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.node import RELEASE, TAKE, Slot, total_needs
+from gcs.core.placement.node import RELEASE, TAKE, Slot
 from gcs.core.slicing import SLICE, Budget, Sliced
-from gcs_common.model.requirements import Bundle, Option, Strategy
+from gcs_common.model.requirements import Bundle, OptionSpec, Strategy, total_resources
 from gcs_protos.v1.spec_pb2 import PACK, STRICT_PACK, STRICT_SPREAD
 
 _ROWS_PER_SLICE = 2 * SLICE
 
 
-def effective_strategies(option: Option) -> list[Strategy]:
+def effective_strategies(option: OptionSpec) -> list[Strategy]:
     """The strategy of each topology level and then of the nodes, with what they imply spelled out.
 
     Each applies inside every domain of the level above.
@@ -42,7 +42,7 @@ class Problem:
     def __init__(
         self,
         cluster: Cluster,
-        option: Option,
+        option: OptionSpec,
         fixed: Sequence[Slot | None],
         empty: bool,
         budget: int,
@@ -84,7 +84,7 @@ class Problem:
         if not self._forked:
             self._forked = True
             self.allowed = self.allowed.copy()
-            self.table = self.table.fork(total_needs(self.counts()))
+            self.table = self.table.fork(total_resources(self.counts()))
 
     def domain_of(self, depth: int) -> tuple[Ints, int]:
         """Each row's domain at a depth, and the number of such domains."""
@@ -122,7 +122,7 @@ class Problem:
 
 def build_problem(
     cluster: Cluster,
-    option: Option,
+    option: OptionSpec,
     fixed: Sequence[Slot | None],
     freed: Iterable[tuple[Bundle, Slot]],
     empty: bool,

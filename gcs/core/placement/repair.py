@@ -6,13 +6,13 @@ from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.node import Slot
 from gcs.core.placement.problem import effective_strategies
 from gcs_common.model.labels import NODE_ID
-from gcs_common.model.requirements import Option
+from gcs_common.model.requirements import OptionSpec
 from gcs_protos.v1.demand_pb2 import LabelConstraint
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 
 def repair_constraints(
-    cluster: Cluster, option: Option, fixed: Sequence[Slot | None]
+    cluster: Cluster, option: OptionSpec, fixed: Sequence[Slot | None]
 ) -> list[LabelConstraint]:
     """The nodes and topology values that the bundles missing from `fixed` must use or avoid."""
     rows = cluster.catalog.rows

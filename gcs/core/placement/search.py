@@ -13,7 +13,7 @@ from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import GPU
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 DEFAULT_BUDGET = 400_000
 
@@ -41,7 +41,7 @@ Search: TypeAlias = Sliced[Outcome]
 
 def search(
     cluster: Cluster,
-    option: Option,
+    option: OptionSpec,
     *,
     fixed: Sequence[Slot | None] = (),
     freed: Iterable[tuple[Bundle, Slot]] = (),

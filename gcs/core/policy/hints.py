@@ -14,7 +14,7 @@ from gcs.core.state.group import Group
 from gcs.core.state.placement import Held, unzip
 from gcs_common.model.labels import NODE_ID, POOL
 from gcs_common.model.quantities import GPU, UNIT
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 from gcs_protos.v1.autoscaler_report_pb2 import IntendedBundle
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
@@ -53,7 +53,7 @@ def _check(
     return Found(filled) if _has_room(state.capacity, new, candidate.own) else None
 
 
-def _is_laid_out(option: Option, labels: list[dict[str, str]]) -> bool:
+def _is_laid_out(option: OptionSpec, labels: list[dict[str, str]]) -> bool:
     """Whether bundles on nodes with these labels keep to one pool and to the strict strategies."""
     levels = [POOL, *(level.label for level in option.topology), NODE_ID]
     if any(label not in node for label in levels[1:] for node in labels):

@@ -8,7 +8,7 @@ from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, Position, RequestKind
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.reservations import Reservation
-from gcs_common.model.requirements import Option
+from gcs_common.model.requirements import OptionSpec
 
 
 class PriorityPolicy(SchedulingPolicy):
@@ -67,6 +67,6 @@ class PriorityPolicy(SchedulingPolicy):
                 yield reservation
 
 
-def resources_of(option: Option) -> frozenset[str]:
+def resources_of(option: OptionSpec) -> frozenset[str]:
     """The names of all that an option asks for."""
     return frozenset(name for bundle in set(option.bundles) for name, _ in bundle.resources)

@@ -10,7 +10,7 @@ from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest
 from gcs.core.state.node import NodeInfo
-from gcs_common.model.requirements import Option
+from gcs_common.model.requirements import OptionSpec
 
 _GROUPS_PER_SLICE = 100
 
@@ -72,7 +72,7 @@ class Feasibility:
                 yield
         self._rechecking = False
 
-    def _prove(self, options: Iterable[Option]) -> Sliced[tuple[NodeInfo | None, ...]]:
+    def _prove(self, options: Iterable[OptionSpec]) -> Sliced[tuple[NodeInfo | None, ...]]:
         """Nodes that would hold an option if they were empty, `(None,)` if undecided, or none."""
         proof: tuple[NodeInfo | None, ...] = ()
         budget = Budget()

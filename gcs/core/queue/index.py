@@ -15,13 +15,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gcs.core.placement.node import amount
+from gcs.core.placement.node import merged
 from gcs.core.placement.problem import effective_strategies
 from gcs.core.state.group import PendingRequest, Position
 from gcs.core.state.node import NodeInfo
 from gcs_common.model.labels import Selector
-from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
-from gcs_common.model.requirements import Bundle, Option, total_resources
+from gcs_common.model.quantities import CPU, GPU, MEMORY
+from gcs_common.model.requirements import Bundle, OptionSpec
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 Amounts: TypeAlias = Sequence[int]
@@ -56,12 +56,14 @@ def just_after(position: Position) -> Position:
     return Position(position.queue, (*position.order, 0))
 
 
-def needs_of(option: Option, bundles: Sequence[Bundle], own: Sequence[NodeInfo] = ()) -> list[Need]:
+def needs_of(
+    option: OptionSpec, bundles: Sequence[Bundle], own: Sequence[NodeInfo] = ()
+) -> list[Need]:
     """The rows for some of an option's bundles, which may also use what is on the `own` nodes."""
     counts, strategies = Counter(bundles), set(effective_strategies(option))
     # Below a level that spreads, STRICT_PACK means one node in each domain.
     if strategies == {STRICT_PACK}:
-        counts = Counter([_merged(counts)])
+        counts = Counter([merged(counts)])
     buckets: dict[tuple[Selector, tuple[str, ...]], list[tuple[tuple[int, ...], int]]] = {}
     for bundle, count in counts.items():
         names, amounts = zip(*bundle.resources, strict=True)
@@ -93,17 +95,6 @@ def scarcest(needs: list[Need], supply: Supply) -> list[Need]:
         if not nodes or not all(map(le, need.gang, [*map(totals.__getitem__, need.names), nodes])):
             return [need]
     return needs
-
-
-def _merged(counts: Counter[Bundle]) -> Bundle:
-    """One bundle that a node can hold if it can hold all of these."""
-    amounts = total_resources(counts)
-    if GPU in amounts:  # Fractions may share a device, so they count only as the largest of them.
-        gpus = [(amount(bundle, GPU), count) for bundle, count in counts.items()]
-        amounts[GPU] = max(sum(units * n for units, n in gpus if units >= UNIT), max(gpus)[0])
-    return Bundle(
-        tuple(sorted(amounts.items())), max((bundle.selector for bundle in counts), key=len)
-    )
 
 
 class _Page:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from gcs.core.placement import Slot
 from gcs.core.state.node import NodeInfo
-from gcs_common.model.requirements import Bundle, Option
+from gcs_common.model.requirements import Bundle, OptionSpec
 
 Held: TypeAlias = list[tuple[Bundle, Slot]]
 
@@ -25,7 +25,7 @@ class GroupPlacement:
         "time",
     )
 
-    def __init__(self, option_index: int, option: Option, passed_over: tuple[str, ...]) -> None:
+    def __init__(self, option_index: int, option: OptionSpec, passed_over: tuple[str, ...]) -> None:
         self.option_index = option_index
         self.option = option
         self.passed_over = passed_over

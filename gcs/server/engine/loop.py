@@ -22,10 +22,11 @@ from gcs_protos.v1.storage_pb2 import Outcome
 
 _QUEUE_LIMIT = 100_000
 _BATCH_SECONDS = 0.02
+_REPLY_INTERVAL = 0.005
 _BREATH_SECONDS = 0.003
 
 Reply: TypeAlias = Callable[[], bool]
-"""Runs after each commit, until it says that it has answered."""
+"""Runs after each commit, and every few milliseconds, until it says that it has answered."""
 Event: TypeAlias = Callable[[], Reply | None]
 """Changes the state, or raises a `GcsError` and changes nothing."""
 
@@ -59,6 +60,8 @@ class Loop:
         self.observers: list[Observer] = []
         self.applied: list[tuple[Call, Message, Sequence[str]]] = []
         """The writes that have taken effect in this turn, and the ids of what they created."""
+        self.busy = False
+        """Whether the last turn left work for the next."""
         self._asyncio = asyncio.get_running_loop()
         self.stopped: asyncio.Future[None] = self._asyncio.create_future()
         """Fails with whatever spoiled a turn, after which the state must not be used."""
@@ -97,7 +100,7 @@ class Loop:
 
         `apply` returns the ids of any groups that it creates, or else work to be done in slices.
         `respond` makes the response from those ids, for the first call and for any retry, or
-        returns None to be asked again after the next commit.
+        returns None to be asked again later.
         """
         limits.check_name(request_id, "request_id")
         # Each token has request ids of its own, so none can read or spoil another's outcome.
@@ -155,13 +158,13 @@ class Loop:
             for observer in self.observers:
                 observer.committed(commit)
             self.applied.clear()
-            busy = decisions.busy or bool(self._background)
+            self.busy = decisions.busy or bool(self._background)
             self._replies = [reply for reply in self._replies if not reply()]
-            if busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
+            if self.busy and not self._due and (took := clock.now() - now) > _BREATH_SECONDS:
                 # With no gap between turns, a stream is read only one message a turn.
                 self._due = True
                 self._asyncio.call_later(min(took / 4, _BREATH_SECONDS), self._turn)
-            elif busy or self._queue:
+            elif self.busy or self._queue:
                 self._wake()
             self._set_timer()
         except Exception as error:
@@ -214,8 +217,11 @@ class Loop:
             self._replies.append(reply)
 
     def _set_timer(self) -> None:
-        next_tick = self._last_tick + self._tick_seconds
-        wake_at = min(next_tick, self.state.scheduler.wake_at or math.inf)
+        wake_at = min(
+            self._last_tick + self._tick_seconds,
+            self.state.scheduler.wake_at or math.inf,
+            self._last_turn + _REPLY_INTERVAL if self._replies else math.inf,
+        )
         if wake_at < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()

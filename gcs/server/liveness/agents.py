@@ -19,7 +19,8 @@ from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
 _HEARTBEATS_PER_TIMEOUT = 5
-_BATCH_SECONDS = 0.005
+_LULL = 0.002
+_LONGEST_DELAY = 0.02
 
 
 @dataclass(eq=False)
@@ -52,6 +53,7 @@ class Agents(Observer):
         self._newly_dead: set[str] = set()
         """The nodes that have died in this turn, and so are not among the stored dead yet."""
         self._batched: dict[_AgentInfo, None] = {}
+        self._last_batched = 0.0
         for node_id in self._scheduler.node_ids:
             self._adopt(self._agent(self._scheduler.node_record(node_id).agent_id), node_id)
 
@@ -207,11 +209,16 @@ class Agents(Observer):
 
     def _send_soon(self, agents: dict[_AgentInfo, None]) -> None:
         """What nobody waits for shares a message, or single calls take 1.3-1.7 times as long."""
+        self._last_batched = clock.now()
         if not self._batched:
-            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._send_batched)
+            asyncio.get_running_loop().call_later(_LULL, self._send_batched, self._last_batched)
         self._batched |= agents
 
-    def _send_batched(self) -> None:
+    def _send_batched(self, since: float) -> None:
+        """Wait for a lull, but not for long."""
+        if (wait := min(self._last_batched + _LULL, since + _LONGEST_DELAY) - clock.now()) > 0:
+            asyncio.get_running_loop().call_later(wait, self._send_batched, since)
+            return
         while self._batched:
             if (agent := self._batched.popitem()[0]).synced and agent.unsent:
                 self._send(agent, AttachAgentResponse())

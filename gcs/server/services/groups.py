@@ -23,6 +23,9 @@ from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
+_CONFIRMATION_PATIENCE = 0.005
+"""How long a reply is held so that it can carry the nodes' confirmation. Without this, asyncio
+programs take 1.2-1.4 times as long, and one group up to 1.1 times as long to be ready."""
 _ID_BYTES = 12
 _ID = re.compile(f"[0-9a-f]{{{2 * _ID_BYTES}}}")
 
@@ -57,6 +60,7 @@ class GroupService:
         if not request.groups:
             raise InvalidArgument("groups: needs at least one group")
         parsed = _parse_specs(request.groups)
+        hold_until = None if request.next_step == request.WAIT else 0.0
 
         def create() -> list[str]:
             new = [
@@ -80,8 +84,14 @@ class GroupService:
             return ids
 
         def respond(ids: Sequence[str]) -> bytes | None:
+            nonlocal hold_until
             # The last is likely to be the last answered, so this usually stops at once.
             if not all(map(self._scheduler.is_answered, reversed(ids))):
+                return None
+            if hold_until is None:
+                hold_until = clock.now() + _CONFIRMATION_PATIENCE
+            patient = clock.now() < hold_until and not self._loop.busy
+            if patient and Phase.PREPARED in map(self._scheduler.phase, reversed(ids)):
                 return None
             rest = pb.CreatePlacementGroupsResponse(secrets=map(self._identity.group_secret, ids))
             return pages.respond([self._record(group_id) for group_id in ids], rest)

@@ -38,7 +38,7 @@ class CreatePlacementGroupsRequest(google.protobuf.message.Message):
         NEXT_STEP_UNSPECIFIED: CreatePlacementGroupsRequest._NextStep.ValueType  # 0
         """Nothing is held."""
         WAIT: CreatePlacementGroupsRequest._NextStep.ValueType  # 1
-        """Wait for these groups. This has no effect: it is treated as NEXT_STEP_UNSPECIFIED."""
+        """Wait for these groups. The response may be held until their nodes have confirmed them."""
         CREATE_MORE: CreatePlacementGroupsRequest._NextStep.ValueType  # 2
         """Create more groups. Their nodes may be told of several at once."""
 
@@ -50,7 +50,7 @@ class CreatePlacementGroupsRequest(google.protobuf.message.Message):
     NEXT_STEP_UNSPECIFIED: CreatePlacementGroupsRequest.NextStep.ValueType  # 0
     """Nothing is held."""
     WAIT: CreatePlacementGroupsRequest.NextStep.ValueType  # 1
-    """Wait for these groups. This has no effect: it is treated as NEXT_STEP_UNSPECIFIED."""
+    """Wait for these groups. The response may be held until their nodes have confirmed them."""
     CREATE_MORE: CreatePlacementGroupsRequest.NextStep.ValueType  # 2
     """Create more groups. Their nodes may be told of several at once."""
 

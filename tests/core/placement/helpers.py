@@ -7,7 +7,7 @@ from gcs.core.placement import Cluster, Found, Slot, search
 from gcs.core.slicing import run_to_end
 from gcs_common.model.labels import NODE_ID, parse_selector
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
-from gcs_common.model.requirements import STRATEGIES, Bundle, Level, Option
+from gcs_common.model.requirements import STRATEGIES, Bundle, Level, OptionSpec
 from gcs_protos.v1.spec_pb2 import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD
 
 
@@ -29,7 +29,7 @@ def gpus(*amounts):
 
 def option(bundles, strategy="PACK", **topology):
     levels = tuple(Level(label, STRATEGIES[name]) for label, name in topology.items())
-    return Option(tuple(bundles), STRATEGIES[strategy], levels)
+    return OptionSpec(tuple(bundles), STRATEGIES[strategy], levels)
 
 
 def cluster_of(**nodes):

@@ -1,10 +1,10 @@
-"""How the browser is found on a machine that lacks it. `apt-get` is a script of the test's."""
+"""How a program is found on a machine that lacks it. `apt-get` is a script of the test's."""
 
 import os
 
 import pytest
 
-from tests.dashboard.browser import executable
+from tests.programs import from_debian
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def apt_get(tmp_path, monkeypatch):
 
 def test_root_gets_it_although_a_source_is_broken(apt_get, tmp_path):
     apt_get(f'case "$*" in *--yes*chromium*) /bin/cp "$0" {tmp_path}/chromium;; *) exit 100;; esac')
-    assert executable() == str(tmp_path / "chromium")
+    assert from_debian(["chromium"], ["chromium"]) == str(tmp_path / "chromium")
 
 
-@pytest.mark.parametrize(("user", "cause"), [(1000, "only by root"), (0, "no such package")])
+@pytest.mark.parametrize(("user", "cause"), [(1000, "^These tests"), (0, "no such package")])
 def test_a_failure_names_the_cause_and_the_next_step(apt_get, user, cause):
     apt_get("echo no such package >&2; exit 100", user)
-    with pytest.raises(pytest.fail.Exception, match=f"(?s){cause}.*sudo apt-get install"):
-        executable()
+    with pytest.raises(RuntimeError, match=f"(?s){cause}.*sudo apt-get install"):
+        from_debian(["chromium"], ["chromium"])

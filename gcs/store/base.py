@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 from gcs_common.model.errors import FailedPrecondition, Unavailable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Table(StrEnum):
@@ -20,8 +20,8 @@ class Table(StrEnum):
     TOKENS = "tokens"  # StoredToken, by a random key
 
 
-Changes: TypeAlias = Mapping[Table, Mapping[int, bytes | None]]
-"""Records to write; None deletes."""
+Changes: TypeAlias = Mapping[str, Mapping[int, bytes | None]]
+"""Records to write, by table; None deletes."""
 
 
 class StoreError(Unavailable):
@@ -39,7 +39,10 @@ class Store(Protocol):
         """Where it is, without any password."""
 
     def claim(self) -> None:
-        """Become the leader, or raise `Standby`. On return, no earlier leader writes or answers."""
+        """Become the leader, or raise `Standby`.
+
+        On return, no earlier leader writes or answers, and the records have the present format.
+        """
 
     def check(self) -> None:
         """Raise `StoreError` unless this is still the leader. It seldom waits."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, StoreError, Table, check_format
 from gcs.store.leadership import LEASE, LeaderLock
+from gcs.store.migrations import migrate
 from gcs.store.session import TIMEOUT, DatabaseUrl, PostgresSession
 from gcs_common.model.errors import FailedPrecondition
 
@@ -88,7 +89,7 @@ class PostgresStore:
         self._session = PostgresSession(self._database, _SETUP)
         try:
             self._session.run(_CREATE)
-            self._stored_term()
+            self._term_and_version()
         except BaseException:
             self.close()
             raise
@@ -106,7 +107,9 @@ class PostgresStore:
                 self._session = PostgresSession(self._database, _SETUP)
                 self._session.run(_END_FORMER_WRITER)
                 self._session.run(_BECOME_WRITER)
-                self._term = self._stored_term()
+                self._term, version = self._term_and_version()
+            if version < FORMAT_VERSION:
+                self._migrate(version)
         except Standby:
             raise
         except BaseException:
@@ -130,10 +133,10 @@ class PostgresStore:
         self._term = int(self._write(_BEGIN_TERM, {"at_least": at_least}))
         return self._term
 
-    def read(self, table: Table) -> list[tuple[int, bytes]]:
+    def read(self, table: str) -> list[tuple[int, bytes]]:
         rows: list[tuple[int, bytes]] = []
         while True:
-            values = {"kind": table.value, "after": rows[-1][0] if rows else -1}
+            values = {"kind": str(table), "after": rows[-1][0] if rows else -1}
             page = self._connected().run(_READ, values, _READ_TIMEOUT)
             rows += page
             if len(page) < _READ_ROWS:
@@ -144,7 +147,7 @@ class PostgresStore:
         keys: list[int] = []
         records: list[bytes | None] = []
         for table, changed in changes.items():
-            kinds += [table.value] * len(changed)
+            kinds += [str(table)] * len(changed)
             keys += changed.keys()
             records += changed.values()
         size = sum(len(record or b"") + 100 for record in records)
@@ -171,9 +174,17 @@ class PostgresStore:
             raise StoreError(f"this daemon no longer leads: term {self._term} is over")
         return rows[0][0]
 
-    def _stored_term(self) -> int:
+    def _migrate(self, version: int) -> None:
+        """Only a leader does this, so a standby of a new release can wait beside an old leader."""
+        changes = migrate(version, self.read).changes()
+        self._session.run("BEGIN")
+        self.commit(changes)
+        self._session.run(f"UPDATE gcs_term SET format_version = {FORMAT_VERSION}")
+        self._session.run("COMMIT")
+
+    def _term_and_version(self) -> tuple[int, int]:
         rows = self._session.run("SELECT term, format_version FROM gcs_term")
         if len(rows) != 1:
             raise FailedPrecondition(f"{self._database} is damaged: gcs_term has {len(rows)} rows")
         check_format(rows[0][1], self._database)
-        return int(rows[0][0])
+        return int(rows[0][0]), int(rows[0][1])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, StoreError, Table, check_format
+from gcs.store.migrations import migrate
 from gcs_common.model.errors import FailedPrecondition
 
 _APPLICATION_ID = int.from_bytes(b"gcsP")
@@ -15,15 +16,13 @@ _BUSY_SECONDS = 2.0
 # A journal left by a crash in the switch to WAL would keep `_inspect` out for good.
 _NO_JOURNAL = "PRAGMA journal_mode = MEMORY;"
 _SETUP = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE term (term INTEGER NOT NULL);
-    INSERT INTO term VALUES (0);
-    {"".join(f"CREATE TABLE {t} (key INTEGER PRIMARY KEY, record BLOB NOT NULL);" for t in Table)}
-    PRAGMA application_id = {_APPLICATION_ID};
-    PRAGMA user_version = {FORMAT_VERSION};
-    COMMIT;
-"""
+_SCHEMA = [
+    "CREATE TABLE IF NOT EXISTS term AS SELECT 0 AS term",
+    *(
+        f"CREATE TABLE IF NOT EXISTS {t} (key INTEGER PRIMARY KEY, record BLOB NOT NULL)"
+        for t in Table
+    ),
+]
 
 
 class SqliteStore:
@@ -36,15 +35,16 @@ class SqliteStore:
             # The file holds the authority's key, and SQLite gives its log the same mode.
             if not path.exists():
                 path.touch(mode=0o600)
-            if new := _inspect(path):
+            if (version := _inspect(path)) is None:
                 path.chmod(0o600)
             self._db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
             try:
-                self._db.executescript(_NO_JOURNAL + _SETUP + _SCHEMA if new else _SETUP)
+                self._db.executescript(_NO_JOURNAL + _SETUP if version is None else _SETUP)
+                self._prepare(version)
             except BaseException:
                 self._db.close()
                 raise
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, sqlite3.Error, StoreError) as error:
             raise FailedPrecondition(f"cannot open {path}: {error}") from None
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ class SqliteStore:
             self._db.execute("UPDATE term SET term = max(term + 1, ?)", (at_least,))
             return int(_value(self._db, "SELECT term FROM term"))
 
-    def read(self, table: Table) -> list[tuple[int, bytes]]:
+    def read(self, table: str) -> list[tuple[int, bytes]]:
         try:
             return self._db.execute(f"SELECT key, record FROM {table} ORDER BY key").fetchall()
         except sqlite3.Error as error:
@@ -72,12 +72,7 @@ class SqliteStore:
 
     def commit(self, changes: Changes, *, sync: bool = True) -> None:
         with self._transaction(sync):
-            for table, records in changes.items():
-                if written := [row for row in records.items() if row[1] is not None]:
-                    self._db.executemany(f"REPLACE INTO {table} VALUES (?, ?)", written)
-                if len(written) < len(records):
-                    deleted = [(key,) for key, record in records.items() if record is None]
-                    self._db.executemany(f"DELETE FROM {table} WHERE key = ?", deleted)
+            self._write(changes)
 
     def insert(self, table: Table, key: int, record: bytes) -> None:
         with self._transaction(sync=True):
@@ -85,6 +80,24 @@ class SqliteStore:
 
     def close(self) -> None:
         self._db.close()
+
+    def _prepare(self, version: int | None) -> None:
+        """Add the tables that are missing, and migrate the records of an earlier version."""
+        with self._transaction(sync=True):
+            for statement in _SCHEMA:
+                self._db.execute(statement)
+            if version != FORMAT_VERSION:
+                self._write(migrate(version or FORMAT_VERSION, self.read).changes())
+                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _write(self, changes: Changes) -> None:
+        for table, records in changes.items():
+            if written := [row for row in records.items() if row[1] is not None]:
+                self._db.executemany(f"REPLACE INTO {table} VALUES (?, ?)", written)
+            if len(written) < len(records):
+                deleted = [(key,) for key, record in records.items() if record is None]
+                self._db.executemany(f"DELETE FROM {table} WHERE key = ?", deleted)
 
     @contextmanager
     def _transaction(self, sync: bool) -> Iterator[None]:
@@ -99,18 +112,18 @@ class SqliteStore:
             raise StoreError(f"cannot write to {self._path}: {error}") from error
 
 
-def _inspect(path: Path) -> bool:
-    """Refuse a file that must not be written to, and return whether it is empty."""
+def _inspect(path: Path) -> int | None:
+    """Refuse a file that must not be written to. Returns its format version, unless it is empty."""
     # A connection that may write would fold the log into the file as it closed.
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         if not _value(db, "SELECT count(*) FROM sqlite_master"):
-            return True
+            return None
         if _value(db, "PRAGMA application_id") != _APPLICATION_ID:
             raise FailedPrecondition(f"{path} is not a gcs-placement database")
-        check_format(_value(db, "PRAGMA user_version"), path)
+        check_format(version := int(_value(db, "PRAGMA user_version")), path)
         if (finding := _value(db, "PRAGMA quick_check(1)")) != "ok":
             raise FailedPrecondition(f"{path} is damaged: {finding.splitlines()[-1]}")
-    return False
+    return version
 
 
 def _value(db: sqlite3.Connection, query: str) -> Any:

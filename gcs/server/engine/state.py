@@ -46,7 +46,7 @@ class DaemonState:
         self.dead_nodes = Retention(settings.retention, _RETAINED_BYTES)
         self.outcomes = Retention(settings.outcome_retention)
         self._store = store
-        self._changes: defaultdict[Table, dict[int, bytes | None]] = defaultdict(dict)
+        self._changes: defaultdict[str, dict[int, bytes | None]] = defaultdict(dict)
         self._must_sync = False
 
         tables = {table: store.read(table) for table in (Table.GROUPS, Table.NODES, Table.OUTCOMES)}

@@ -1,11 +1,13 @@
 """Loads a backup into an empty store, past every number that its cluster can have used since."""
 
 import time
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from gcs.server.auth.returning import returning_token
 from gcs.server.engine.state import REVISIONS_PER_TERM
 from gcs.store import Store, Table
+from gcs.store.migrations import migrate
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.backup_service_pb2 import TakeBackupResponse as Backup
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -25,15 +27,16 @@ def restore(backup: Backup, store: Store) -> None:
     by_clock = int((max(time.time(), backup.time) - _ORIGIN) * _TERMS_PER_SECOND)
     term = store.begin_term(max(by_clock, backup.term + 1))
 
-    tables: dict[Table, dict[int, bytes]] = {table: {} for table in Table}
+    rows = defaultdict(list)
     for row in backup.records:
-        tables[Table(row.table)][row.key] = row.record
+        rows[row.table].append((row.key, row.record))
+    tables = migrate(backup.format_version, rows.__getitem__)
     identity = ClusterIdentity.FromString(tables[Table.CLUSTER][0])
     identity.restored_term = term
     tables[Table.CLUSTER][0] = identity.SerializeToString()
     tables[Table.TOKENS] = returning_token()
     _advance(tables[Table.GROUPS], tables[Table.RUNS], term * REVISIONS_PER_TERM)
-    store.commit(tables)
+    store.commit({table: tables[table] for table in Table})
 
 
 def _check_empty(store: Store) -> None:

@@ -18,6 +18,8 @@ spec:
       enableServiceLinks: false
       # Longer than --drain-deadline, so that work is moved with notice before it is killed.
       terminationGracePeriodSeconds: 75
+      # The pod's pause process then reaps orphans, whatever the image has.
+      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -43,3 +45,11 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
+          volumeMounts:
+            - name: shm
+              mountPath: /dev/shm
+      volumes:
+        # NCCL and data loaders need more than a container's 64 MB.
+        - name: shm
+          emptyDir:
+            medium: Memory

@@ -13,9 +13,10 @@ import structlog
 
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
-from gcs.agent.host import offer
+from gcs.agent.host import container, offer
 from gcs.agent.link.certificate import Certificate
 from gcs.agent.link.link import Link, enroll
+from gcs.agent.notice import NoticeCommand
 from gcs.agent.settings import NodeSettings
 from gcs.rpc import listen, make_server
 from gcs_common.model import limits
@@ -85,6 +86,7 @@ async def _serve(
     cleanup: AsyncExitStack,
 ) -> None:
     limits.check_seconds(settings.drain_deadline, "drain_deadline")
+    container.expose_driver()
     spec, gpus = offer.describe_node(settings, cleanup.enter_context(ExitStack()))
     connection = Connection(target)
     cleanup.callback(connection.close)
@@ -110,8 +112,17 @@ async def _serve(
     await _await_daemon(link.add_nodes([spec]), connection)
     log.info("ready", node=spec.node_id, address=advertised.target, offers=dict(spec.resources))
     on_ready(spec.node_id)
-    await drain.wait()
-    await _drain(connection, link, holder, settings.drain_deadline)
+    notice = NoticeCommand(settings.notice_command, settings.drain_deadline)
+    cleanup.push_async_callback(notice.close)
+    signalled = asyncio.create_task(drain.wait())
+    noticed = asyncio.create_task(_heed(notice, connection, link))
+    try:
+        await asyncio.wait([signalled, noticed], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        signalled.cancel()
+        noticed.cancel()
+    if drain.is_set():
+        await _drain(connection, link, holder, await notice.terminate())
 
 
 async def _await_daemon(answer: Future[T], connection: Connection) -> T:
@@ -121,6 +132,22 @@ async def _await_daemon(answer: Future[T], connection: Connection) -> T:
     return await asyncio.shield(waiting)
 
 
+async def _heed(notice: NoticeCommand, connection: Connection, link: Link) -> None:
+    """Drain the node when the notice comes, and return at its deadline.
+
+    The agent stays until then, or a service manager would bring it back as a node in good standing.
+    """
+    seconds = await asyncio.shield(notice.seconds_left)
+    log.warning("the machine is about to go; draining", deadline_seconds=round(seconds, 1))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds + _RETIRE_TIMEOUT):
+            try:
+                await _request_drain(connection, link, seconds)
+            except GcsError as error:
+                log.warning("the node could not be drained", cause=str(error))
+            await asyncio.Future()
+
+
 async def _drain(connection: Connection, link: Link, holder: BundleHolder, seconds: float) -> None:
     """Wait for the node's groups to leave. Without a daemon, their work has until the deadline."""
     if (emptied := holder.emptied()) is None:
@@ -128,14 +155,18 @@ async def _drain(connection: Connection, link: Link, holder: BundleHolder, secon
     log.info("draining; signal again to stop at once", deadline_seconds=seconds)
     try:
         async with asyncio.timeout(seconds + _RETIRE_TIMEOUT):
-            for node_id in list(link.specs):
-                request = DrainNodeRequest(
-                    request_id=secrets.token_hex(16), node_id=node_id, deadline_seconds=seconds
-                )
-                await asyncio.wrap_future(connection.call(request, DrainNodeResponse))
+            await _request_drain(connection, link, seconds)
             await asyncio.wrap_future(emptied)
     except (TimeoutError, GcsError) as error:
         log.warning("the node could not be drained", cause=str(error) or "the deadline has passed")
+
+
+async def _request_drain(connection: Connection, link: Link, seconds: float) -> None:
+    for node_id in list(link.specs):
+        request = DrainNodeRequest(
+            request_id=secrets.token_hex(16), node_id=node_id, deadline_seconds=seconds
+        )
+        await asyncio.wrap_future(connection.call(request, DrainNodeResponse))
 
 
 async def _retire(link: Link) -> None:

@@ -21,3 +21,5 @@ class NodeSettings:
     node_type: str = ""
     drain_deadline: float = 30.0
     """Seconds that groups have to leave when the agent is drained."""
+    notice_command: str | None = None
+    """A shell command that succeeds when the machine is about to go, and prints the deadline."""

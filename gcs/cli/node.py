@@ -55,6 +55,15 @@ NodeType = Annotated[
 DrainDeadline = Annotated[
     float, options.seconds_option("How long groups have to leave after SIGTERM.", _PANEL)
 ]
+Notice = Annotated[
+    str | None,
+    _option(
+        "A shell command that succeeds when this machine is about to go, and prints the time left. "
+        "The node is then drained.",
+        metavar="COMMAND",
+        envvar="GCS_NOTICE_COMMAND",
+    ),
+]
 
 
 def node(
@@ -71,6 +80,7 @@ def node(
     instance_id: InstanceId = "",
     node_type: NodeType = "",
     drain_deadline: DrainDeadline = NodeSettings.drain_deadline,
+    notice_command: Notice = None,
     log_format: options.Format = LogFormat.CONSOLE,
     log_level: options.Level = LogLevel.INFO,
 ) -> None:
@@ -90,6 +100,7 @@ def node(
         instance_id=instance_id,
         node_type=node_type,
         drain_deadline=drain_deadline,
+        notice_command=notice_command,
     )
     logs.configure(log_format, log_level)
     asyncio.run(run_until_signalled(settings, Target.discover(address, token)))

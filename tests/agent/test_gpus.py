@@ -1,6 +1,7 @@
 """Which GPUs a node offers, with NVML's calls replaced by a list of devices."""
 
 import ctypes
+import os
 import secrets
 from contextlib import ExitStack
 
@@ -8,7 +9,7 @@ import pynvml
 import pytest
 
 from gcs.agent.execution import environment
-from gcs.agent.host import gpus
+from gcs.agent.host import container, gpus
 from gcs.agent.host.offer import describe_node
 from gcs.agent.settings import NodeSettings
 from gcs_common.model.errors import FailedPrecondition
@@ -98,3 +99,45 @@ def test_declared_gpus_stay_within_the_agents_own_setting(claims, monkeypatch):
 def test_detected_numbers_are_passed_on_in_nvmls_order(devices, claims):
     env = environment.devices(gpus.claim(None, True, claims), [2], [2, 0])
     assert (env[gpus.VISIBLE], env["CUDA_DEVICE_ORDER"]) == ("2,0", "PCI_BUS_ID")
+
+
+@pytest.fixture
+def mount_driver(tmp_path, monkeypatch):
+    """Puts the driver where GKE does, and where the loader does not look."""
+
+    def mount():
+        (tmp_path / "lib64").mkdir()
+        (tmp_path / "lib64/libnvidia-ml.so.1").touch()
+        monkeypatch.setattr(container, "DRIVER", tmp_path)
+        monkeypatch.setattr(ctypes, "CDLL", os.stat)
+
+    return mount
+
+
+def test_a_mounted_driver_is_found_by_the_agent_and_by_work(
+    devices, claims, mount_driver, monkeypatch, tmp_path
+):
+    mount_driver()
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/own")
+    container.expose_driver()
+    assert len(names(None, claims)) == 4
+    assert environment.inherited(1)["LD_LIBRARY_PATH"] == f"/own:{tmp_path}/lib64"
+
+
+@pytest.mark.parametrize(
+    ("visible", "on_gke", "given", "offered"),
+    [
+        ("all", False, None, 0),
+        ("all", False, 2, 2),
+        ("all", True, None, 4),
+        ("0,1", False, None, 4),
+    ],
+)
+def test_a_pod_without_a_limit_offers_none_of_the_hosts_gpus(
+    devices, claims, mount_driver, monkeypatch, visible, on_gke, given, offered
+):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "10.0.0.1")
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", visible)
+    if on_gke:
+        mount_driver()
+    assert len(names(given, claims)) == offered

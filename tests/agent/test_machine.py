@@ -50,3 +50,18 @@ def test_version_1_in_a_container_that_sees_only_its_own_cgroup(proc):
     assert (machine.cpus(proc(files)), machine.memory(proc(files))) == (0.5, 8192)
     assert machine.cpus(proc({"cpu/cpu.cfs_quota_us": "-1"})) == 8
     assert machine.cpus(proc({"cpu/cpu.cfs_quota_us": "6400000"})) == 8
+
+
+def test_a_limit_is_fatal_only_where_the_cgroup_is_killed_as_a_whole(proc):
+    files = {
+        "cgroup": "0::/pod/container",
+        "mountinfo": "30 20 0:26 / $/fs rw - cgroup2 cgroup2 rw",
+        "fs/pod/memory.max": "4096",
+        "fs/pod/memory.current": "4000",
+        "fs/pod/memory.stat": "anon 900\nshmem 100\nactive_file 1000\ninactive_file 2000",
+        "fs/pod/container/memory.max": "max",
+        "fs/pod/container/memory.oom.group": "0",
+    }
+    assert machine.fatal_limit(proc(files)) is None
+    limit = machine.fatal_limit(proc({"fs/pod/container/memory.oom.group": "1"}))
+    assert (limit.size, limit.used()) == (4096, 1000)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -103,6 +104,28 @@ def test_a_pod_holds_its_additions_and_no_token(api, options):
     assert [variable["name"] for variable in container["env"]] == ["GCS_TOKEN", "A"]
     assert "--resource=$$(HOME)=1.0" in container["args"]
     assert spec["automountServiceAccountToken"] is False
+
+
+def test_a_pod_has_shared_memory_an_init_process_and_time_to_drain(api, options):
+    provider(options).launch(replace(launch(), resources={"CPU": 1}), 1)
+    (spec,) = (pod["spec"] for pod in pods(api, options))
+    (container,), (volume,) = spec["containers"], spec["volumes"]
+    assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
+    assert volume["emptyDir"] == {"medium": "Memory"}
+    assert spec["shareProcessNamespace"] is True
+    assert spec["terminationGracePeriodSeconds"] == 75
+    assert "--drain-deadline=60" in container["args"]
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]
+
+
+def test_a_users_own_shared_memory_and_grace_period_stand(api, options):
+    mount, volume = {"name": "own", "mountPath": "/dev/shm"}, {"name": "own", "emptyDir": {}}
+    own = {"volumes": [volume], "hostPID": True, "terminationGracePeriodSeconds": 600}
+    provider(options).launch(launch(container={"volumeMounts": [mount]}, pod={"spec": own}), 1)
+    (spec,) = (pod["spec"] for pod in pods(api, options))
+    (container,) = spec["containers"]
+    assert (container["volumeMounts"], spec["volumes"]) == ([mount], [volume])
+    assert "--drain-deadline=585" in container["args"]
 
 
 def test_a_listing_has_every_page_and_only_the_owners_pods(api, options, monkeypatch):

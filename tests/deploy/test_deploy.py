@@ -65,3 +65,6 @@ def test_an_api_server_accepts_the_manifests_with_no_warning(tmp_path):
             path = DEPLOY / "kubernetes" / name
             done = kubectl(kubeconfig, "apply", "--validate=strict", "-f", path)
             assert (done.returncode, done.stderr) == (0, "")
+        query = "jsonpath={.spec.template.spec['shareProcessNamespace', 'volumes']}"
+        shown = kubectl(kubeconfig, "get", "-n", "gcs", "deployment/gcs-node", "-o", query)
+        assert shown.stdout == 'true [{"emptyDir":{"medium":"Memory"},"name":"shm"}]'

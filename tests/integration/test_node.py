@@ -2,11 +2,14 @@
 
 import os
 import signal
+import time
+from datetime import UTC, datetime
 
 import pytest
 
 import gcs_client
 from gcs.agent.host import machine
+from gcs.agent.notice import parse_deadline
 from tests.integration.marks import is_running
 from tests.waiting import eventually
 
@@ -97,3 +100,99 @@ def test_work_inherits_the_agents_variables_but_none_of_its_secrets(start_node, 
     start_node("--no-detect", "--cpus=1", GCS_NODE_TOKEN="a", GCS_STORE="b", KEPT="c")
     (env,) = client.placement_group([CPU]).run(lambda: dict(os.environ))
     assert env.keys() & {"GCS_TOKEN", "GCS_NODE_TOKEN", "GCS_STORE", "KEPT"} == {"KEPT"}
+
+
+def drain_seconds(client):
+    """How long the first node's drain is, once it has one."""
+    node = eventually(lambda: (first := client.nodes()[0]).HasField("drain_deadline") and first)
+    return round(node.drain_deadline - node.drain_time)
+
+
+def test_a_notice_drains_the_node_with_the_deadline_that_it_prints(
+    gcs_cluster, start_node, client, marks, background, tmp_path
+):
+    def train():
+        context = gcs_client.context()
+        if not context.restart_count:
+            marks.set("running")
+            context.notice.wait()
+        return context.node_id
+
+    os.mkfifo(cloud := tmp_path / "cloud")
+    command = f'test -z "$GCS_TOKEN" && echo waiting && cat {cloud}'
+    agent = start_node("--no-detect", "--cpus=1", f"--notice-command={command}")
+    run = background(client.placement_group([CPU]).run, train)
+    marks.wait("running")
+    spare = gcs_cluster.add_node(CPU)
+    cloud.write_text("2h\n")
+    assert run.result() == [spare.id]
+    assert drain_seconds(client) == 7200 and agent.poll() is None
+    agent.terminate()
+    assert agent.wait() == 0
+
+
+def test_a_notice_command_that_fails_is_no_notice_and_is_run_again(start_node, client, tmp_path):
+    command = f"mkdir {tmp_path}/tried && {{ echo no route >&2; exit 7; }}; echo 1"
+    agent = start_node("--no-detect", "--cpus=1", f"--notice-command={command}")
+    assert drain_seconds(client) == 1 and agent.wait() == 0
+    assert "exit code 7: no route" in agent.stderr.read()
+
+
+@pytest.mark.parametrize(("trap", "seconds"), [("echo 500; exit", 500), ("echo soon; exit", 900)])
+def test_after_sigterm_the_notice_command_may_give_the_deadline(
+    start_node, client, marks, trap, seconds
+):
+    command = f"trap '{trap} 0' TERM; echo $$ > {marks.folder}/ready; tail -f /dev/null & wait"
+    agent = start_node(
+        "--no-detect", "--cpus=1", "--drain-deadline=900", GCS_NOTICE_COMMAND=command
+    )
+    assert client.placement_group([CPU]).wait()
+    shell = marks.wait("ready")
+    agent.terminate()
+    assert drain_seconds(client) == seconds and not is_running(shell)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("120", 120),
+        (" 2m\r", 120),
+        ("1800000120", 120),
+        ("2027-01-15T08:02:00Z", 120),
+        ("2027-01-15T09:02:00+01:00", 120),
+        ("2027-01-15 08:02:00", 120),
+        ("2020-01-01T00:00:00Z", 0),
+    ],
+)
+def test_a_deadline_is_a_duration_or_a_time(monkeypatch, text, seconds):
+    monkeypatch.setattr(time, "time", datetime(2027, 1, 15, 8, tzinfo=UTC).timestamp)
+    assert parse_deadline(text) == seconds
+
+
+IN_A_POD = """
+import pathlib, sys
+from gcs.agent.host import machine
+from gcs.cli import main
+machine.fatal_limit = lambda: machine.FatalLimit(pathlib.Path({!r}), 1 << 30)
+main()
+"""
+
+
+def test_work_that_fills_a_pods_limit_ends_alone(gcs_cluster, start, client, marks, tmp_path):
+    """The cgroup is a folder, whose account the greedy task keeps as the kernel would."""
+    account = tmp_path / "memory.current"
+
+    def greedy():
+        hoard = b"x" * (200 << 20)
+        account.symlink_to(f"/proc/{os.getpid()}/fd/{os.open(usage, os.O_RDONLY)}")
+        marks.wait("never")
+        return hoard
+
+    (usage := tmp_path / "usage").write_text(str(1000 << 20))
+    agent = start(gcs_cluster, "-c", IN_A_POD.format(str(tmp_path)), "node", "--cpus=2", "--gpus=0")
+    modest = client.placement_group([CPU]).executor().submit(marks.hold, "modest")
+    marks.wait("modest")
+    error = client.placement_group([CPU]).executor().submit(greedy).exception()
+    assert type(error) is gcs_client.OutOfMemory and "1,000 MiB of its 1,024 MiB" in str(error)
+    marks.set("go")
+    assert modest.result() == "modest" and agent.poll() is None

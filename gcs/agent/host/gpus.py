@@ -7,16 +7,19 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import structlog
 
+from gcs.agent.host import container
 from gcs_common.model.errors import FailedPrecondition
 
 log = structlog.get_logger()
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
+_CONTROL_DEVICE = Path("/dev/nvidiactl")
 _MODEL = re.compile(r"\w+ +(?P<model>(?:[A-Z]+ +)*[A-Z]*\d[A-Z\d]*)")
 
 
@@ -42,6 +45,9 @@ def claim(count: int | None, detect: bool, claims: ExitStack) -> list[Gpu]:
     Where none is detected, `count` is taken on trust.
     """
     found = _detect() if detect and count != 0 else []
+    if found and count is None and container.sees_others_gpus():
+        log.warning("offering no GPU, since this pod has no limit of them; --gpus overrides this")
+        return []
     if not found:
         return _declare(count or 0)
     claimed = list(itertools.islice((gpu for gpu in found if _lock(gpu, claims)), count))
@@ -71,8 +77,10 @@ def _declare(count: int) -> list[Gpu]:
 def _detect() -> list[Gpu]:
     try:
         # The bindings are slow to import, and useless without the driver's library.
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+        ctypes.CDLL(container.driver_library("libnvidia-ml.so.1"))
+    except OSError as error:
+        if _CONTROL_DEVICE.exists():
+            log.warning("there are GPUs, but no driver to ask about them", cause=str(error))
         return []
     import pynvml
 

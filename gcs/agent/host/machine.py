@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _PROC = Path("/proc/self")
 
@@ -27,6 +28,30 @@ def memory(proc: Path = _PROC) -> int:
         for name in ("memory.max", "memory.limit_in_bytes"):
             bounds += [int(word) for word in _words(folder / name) if word.isdigit()]
     return min(bounds)
+
+
+class FatalLimit(NamedTuple):
+    """A limit of memory at which the kernel kills this process along with the one at fault."""
+
+    cgroup: Path
+    size: int
+
+    def used(self) -> int:
+        """The bytes that count towards it, and that the kernel cannot reclaim."""
+        words = _words(self.cgroup / "memory.stat")
+        stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        caches = sum(stat.get(k, 0) for k in ("active_file", "inactive_file", "slab_reclaimable"))
+        return sum(map(int, _words(self.cgroup / "memory.current"))) - caches
+
+
+def fatal_limit(proc: Path = _PROC) -> FatalLimit | None:
+    """The tightest one, if this process's cgroup is killed as a whole, as a pod's container is."""
+    limits, as_a_whole = [], False
+    for folder in _cgroups("memory", proc):
+        as_a_whole |= _words(folder / "memory.oom.group") == ["1"]
+        sizes = filter(str.isdigit, _words(folder / "memory.max"))
+        limits += [FatalLimit(folder, int(size)) for size in sizes if as_a_whole]
+    return min(limits, key=lambda limit: limit.size, default=None)
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:

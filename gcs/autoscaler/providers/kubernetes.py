@@ -24,6 +24,10 @@ NODE_TYPE = "gcs-placement/node-type"
 
 _PAGE = 500
 _TIMEOUT = 30.0
+_GRACE_SECONDS = 75
+_EXIT_SECONDS = 15
+"""The part of a deleted pod's grace period that is left for its agent to end, after the drain."""
+_SHARED_MEMORY = {"name": "gcs-shm", "mountPath": "/dev/shm"}
 _RESOURCES = {CPU: "cpu", MEMORY: "memory", GPU: "nvidia.com/gpu"}
 
 _Object = dict[str, Any]
@@ -158,10 +162,13 @@ class KubernetesProvider(Provider):
             "automountServiceAccountToken": False,
             # A Service named gcs would set GCS_* variables.
             "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": _GRACE_SECONDS,
         }
         identity = {"name": name, "labels": {OWNER: self.owner, NODE_TYPE: launch.node_type}}
         parts = [*(layer.pod for layer in layers), {"metadata": identity}]
-        return reduce(_merged, parts, {"spec": spec})
+        pod: _Object = reduce(_merged, parts, {"spec": spec})
+        _equip(pod["spec"])
+        return pod
 
     def _call(self, method: str, path: str, body: _Object | None = None, **query: object) -> Any:
         """Make a request in plain JSON. The client's models would drop a template's typos."""
@@ -200,6 +207,28 @@ def _connect(options: KubernetesOptions) -> Any:
         source = options.kubeconfig or "the default kubeconfig"
         raise FailedPrecondition(f"cannot use {source}: {error}") from None
     return client.ApiClient(settings)
+
+
+def _equip(spec: _Object) -> None:
+    """Add to a pod what training needs, wherever the user's additions have not seen to it."""
+    agent = spec["containers"][0]
+    # NCCL and data loaders need more than a container's 64 MB. This may fill the pod's memory.
+    mounts = agent.get("volumeMounts", [])
+    if not any(mount.get("mountPath", "").rstrip("/") == "/dev/shm" for mount in mounts):
+        volume = {"name": _SHARED_MEMORY["name"], "emptyDir": {"medium": "Memory"}}
+        agent["volumeMounts"] = [*mounts, _SHARED_MEMORY]
+        spec["volumes"] = [*spec.get("volumes", []), volume]
+    # A CUDA image asks for all of the host's GPUs, which belong to other pods.
+    env, limits = agent.get("env", []), agent.get("resources", {}).get("limits", {})
+    has_gpus = spec.get("resourceClaims") or any(key.startswith("nvidia.com/") for key in limits)
+    if not has_gpus and not any(entry.get("name") == "NVIDIA_VISIBLE_DEVICES" for entry in env):
+        agent["env"] = [*env, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    # The pod's pause process is then process 1, and reaps orphans whatever the image has.
+    if not spec.get("hostPID"):
+        spec.setdefault("shareProcessNamespace", True)
+    grace, arguments = spec.get("terminationGracePeriodSeconds", 30), agent.get("args", [])
+    if isinstance(grace, int) and not any("--drain-deadline" in str(word) for word in arguments):
+        agent["args"] = [*arguments, f"--drain-deadline={max(grace - _EXIT_SECONDS, grace // 2)}"]
 
 
 def _merged(base: Any, addition: Any) -> Any:

@@ -1,0 +1,105 @@
+"""Runs the command that says when this machine is about to go, as a spot machine's cloud does."""
+
+import asyncio
+import signal
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import structlog
+
+from gcs.agent.execution import environment
+from gcs.agent.execution.process import ProcessTree
+from gcs.config.amounts import parse_seconds
+from gcs_common.model import limits
+from gcs_common.model.errors import InvalidArgument, quote
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 5.0
+_ANSWER_SECONDS = 3.0
+_UNIX_TIME = 1e9
+"""A number above this is a moment, since as a duration it would be over thirty years."""
+
+
+class NoticeCommand:
+    """Runs a shell command until it succeeds. Its last line is the deadline."""
+
+    def __init__(self, command: str | None, default: float) -> None:
+        self._default = default
+        self._process: ProcessTree | None = None
+        self._lines = {False: "", True: ""}
+        self._terminated = False
+        self.seconds_left: asyncio.Future[float] = (
+            asyncio.create_task(self._run(command)) if command else asyncio.Future()
+        )
+        """Done when the notice comes."""
+
+    async def terminate(self) -> float:
+        """Pass SIGTERM on, and return the seconds that the command then gives, or the default."""
+        self._terminated = True
+        if self._process is None:
+            return self._default
+        self._process.send_signal(signal.SIGTERM)
+        await asyncio.wait([self.seconds_left], timeout=_ANSWER_SECONDS)
+        return self.seconds_left.result() if self.seconds_left.done() else self._default
+
+    async def close(self) -> None:
+        """End the command, and all that it has started."""
+        self.seconds_left.cancel()
+        if self._process is not None:
+            self._process.kill()
+            await self._process.ended
+
+    def write(self, stderr: bool, lines: bytes) -> None:
+        """See `OutputSink`."""
+        if text := lines.decode(errors="replace").strip():
+            self._lines[stderr] = text.splitlines()[-1]
+
+    async def room(self) -> None:
+        """See `OutputSink`."""
+
+    async def _run(self, command: str) -> float:
+        logged = ""
+        while failure := await self._attempt(command):
+            if self._terminated:
+                return self._default
+            if failure != logged:
+                log.warning("the notice command failed; it will be repeated", cause=failure)
+            logged = failure
+            await asyncio.sleep(_RETRY_SECONDS)
+        try:
+            return parse_deadline(self._lines[False]) if self._lines[False] else self._default
+        except InvalidArgument as error:
+            log.warning("using --drain-deadline", cause=str(error))
+            return self._default
+
+    async def _attempt(self, command: str) -> str:
+        """Why the command failed, or nothing."""
+        self._lines = {False: "", True: ""}
+        try:
+            self._process = ProcessTree(["/bin/sh", "-c", command], environment.inherited(1), None)
+        except OSError as error:
+            return str(error)
+        self._process.sink = self
+        code = (await asyncio.shield(self._process.ended)).exit_code
+        self._process = None
+        return f"exit code {code}: {self._lines[True]}".removesuffix(": ") if code else ""
+
+
+def parse_deadline(text: str) -> float:
+    """The seconds left, from a duration, a Unix time, or an ISO 8601 time (in UTC by default)."""
+    with suppress(InvalidArgument):
+        seconds = parse_seconds(text)
+        return _bounded(seconds - time.time() if seconds > _UNIX_TIME else seconds)
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text.strip())
+        return _bounded(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
+    raise InvalidArgument(
+        f"the notice command printed {quote(text)}, which is no duration such as 120 or 2m, "
+        "and no time such as 2027-01-31T08:22:00Z"
+    )
+
+
+def _bounded(seconds: float) -> float:
+    return min(max(seconds, 0), limits.SECONDS)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gcs.autoscaler.config import AnyConfig
 from gcs.autoscaler.fleet import Census
-from gcs.autoscaler.planning.estimator import is_unlaunched
+from gcs.autoscaler.planning.estimator import is_made_up
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import Plan
 from gcs_common.model import limits
@@ -26,12 +26,12 @@ def to_report(
     """What is being launched and cannot be had, for the first gangs in the queue."""
     report = AutoscalerReport(name=config.name, options=to_options(plan, offers.values()))
     total = census.counts()
-    booting = Counter(instance.node_type for instance in census.booting.values())
+    running = Counter(instance.node_type for instance, _ in census.running.values())
     for name, kind in config.node_types.items():
         report.node_types.add(
             name=name,
-            running=total[name] - booting[name],
-            booting=booting[name],
+            running=running[name],
+            booting=total[name] - running[name],
             min=kind.min,
             max=kind.max,
             price=kind.price,
@@ -48,7 +48,7 @@ def to_options(plan: Plan, offers: Iterable[Offer]) -> list[OptionReport]:
         option = OptionReport(
             placement_group_ids=[group_id], option_index=index, status=status, detail=_line(detail)
         )
-        if len(slots) <= room and not any(is_unlaunched(slot.node_id) for slot in slots):
+        if len(slots) <= room and not any(is_made_up(slot.node_id) for slot in slots):
             room -= len(slots)
             for node_id, devices in slots:
                 if node_id in booting:

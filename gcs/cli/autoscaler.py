@@ -52,4 +52,5 @@ def autoscaler(
         try:
             scaler.run(for_nodes)
         finally:
+            scaler.withdraw()
             print("The autoscaler has stopped. Its nodes keep running.", flush=True)

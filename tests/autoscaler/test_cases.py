@@ -140,6 +140,21 @@ def test_nodes_get_a_node_token_and_not_on_their_command_line(gcs_cluster, clien
     assert agents() == [agent]
 
 
+def test_a_stopped_autoscaler_withdraws_its_report(client, start):
+    group = client.placement_group(**on("a", 2))
+    scaler = start(node_types=kind("a", most=1))
+    eventually(lambda: "The autoscaler" in str(group.explain()))
+    scaler.stop()
+    eventually(lambda: not client.api.list_autoscalers().result(), timeout=20)
+    assert "The autoscaler" not in str(group.explain())
+
+
+def test_agents_that_cannot_start_cost_their_type(client, start):
+    group = client.placement_group([{"GPU": 2}], fallback_options=[on("b")])
+    start({"CUDA_VISIBLE_DEVICES": "0"}, node_types=kind("a", resources={"GPU": 2}) | kind("b"))
+    assert group.ready().result(60).option_index == 1
+
+
 def test_the_example_goes_from_zero_nodes_to_its_fallback_and_back(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples/autoscaling.py"],

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from gcs.autoscaler.providers import Launch, OutOfStock, State, kubernetes
+from gcs.autoscaler.providers import Instance, Launch, OutOfStock, State, kubernetes
 from gcs.autoscaler.providers.kubernetes import KubernetesOptions, KubernetesProvider, PodOptions
 from gcs_common.model.errors import FailedPrecondition, GcsError, Unavailable
 from tests import programs
@@ -140,7 +140,7 @@ def test_a_listing_has_every_page_and_only_the_owners_pods(api, options, monkeyp
     status = {"phase": "Failed", "reason": "Evicted", "message": "low on disk"}
     path = f"namespaces/{options['namespace']}/pods/{second.id}/status"
     api("PATCH", path, {"status": status})
-    assert nodes.instances()[0] == (second.id, "t", State.FAILED, "Evicted low on disk")
+    assert nodes.instances()[0] == Instance(second.id, "t", State.FAILED, "Evicted low on disk")
 
 
 def test_a_pod_is_out_of_stock_only_after_its_time_and_never_while_gated(options):

@@ -84,6 +84,35 @@ def test_the_cheapest_purchase_may_mix_types(world):
     assert (bought(made), made.price) == ({"big": 1, "small": 1}, 23)
 
 
+@pytest.mark.parametrize(
+    ("gangs", "expected"),
+    [
+        (2, {"small": 2}),
+        (4, {"medium": 1}),
+        (7, {"big": 1}),
+        (8, {"big": 1}),
+        (9, {"big": 1, "small": 1}),
+        (21, {"big": 2, "medium": 1, "small": 1}),
+    ],
+)
+def test_a_rounds_gangs_are_priced_together(world, gangs, expected):
+    groups = [world.create(gpu(1)) for _ in range(gangs)]
+    offers = [offer("small", 3, GPU=1), offer("medium", 11.5, GPU=4), offer("big", 20, GPU=8)]
+    made = plan_for(world, *offers)
+    assert bought(made) == expected
+    carry_out(world, made, offers)
+    assert {group.state for group in groups} == {"CREATED"}
+
+
+def test_a_shared_node_is_not_bought_for_bundles_that_must_be_apart(world):
+    world.create(option(gpu(*[1] * 8), "STRICT_SPREAD"))
+    for _ in range(7):
+        world.create(gpu(1))
+    made = plan_for(world, offer("small", 3, GPU=1), offer("big", 20, GPU=8))
+    assert bought(made) == {"big": 1, "small": 7}
+    assert sorted(made.orders.values()) == [[1], [7]]
+
+
 def test_without_prices_no_gpu_is_bought_for_cpu_work(world):
     world.create(cpu(8, 8))
     offers = offer("gpu", 0, CPU=64, GPU=8), offer("s", 0, CPU=8), offer("m", 0, CPU=16)

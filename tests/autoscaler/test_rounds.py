@@ -12,6 +12,7 @@ from gcs.autoscaler.providers import Instance, OutOfStock, Provider, State
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.autoscaler.test_cases import kind, on
+from tests.waiting import eventually
 
 
 class Cloud(Provider):
@@ -21,26 +22,45 @@ class Cloud(Provider):
         super().__init__(None, "test")
         self.machines, self.launches, self.nodes = {}, {}, {}
         self.stock, self.faults, self.before_listing = {}, [], lambda: None
+        self.hidden, self.as_allocations = False, False
         connection = Connection(client.api.target)
         self.link = Link(connection, enroll(connection).result(), NoWork())
 
     def instances(self):
         self.before_listing()
-        return list(self.machines.values())
+        return [] if self.hidden else list(self.machines.values())
 
     def launch(self, launch, count):
         if self.faults:
             raise self.faults.pop()
-        for _ in range(count):
+        allocations = [name for size in launch.gangs for name in [self.new_id()] * size]
+        assert len(allocations) == count
+        for allocation in allocations:
             held = sum(m.node_type == launch.node_type for m in self.machines.values())
             if held >= self.stock.get(launch.node_type, 100):
                 raise OutOfStock("none\nleft")
             instance_id = self.new_id()
             self.machines[instance_id] = Instance(instance_id, launch.node_type)
             self.launches[instance_id] = launch
+            if self.as_allocations:
+                self.change([instance_id], state=State.QUEUED, allocation=allocation)
 
     def terminate(self, instance_id):
-        self.machines[instance_id] = self.machines[instance_id]._replace(state=State.STOPPING)
+        self.change([instance_id], state=State.STOPPING)
+
+    def change(self, ids, **fields):
+        for id_ in ids:
+            self.machines[id_] = self.machines[id_]._replace(**fields)
+
+    def sizes(self, state):
+        """The type and size of each allocation in a state."""
+        members = Counter(
+            (m.allocation, m.node_type) for m in map(self.machines.get, self.ids(state))
+        )
+        return sorted((name, size) for (_, name), size in members.items())
+
+    def kill(self, instance_id):
+        self.link.retire_nodes([self.nodes.pop(instance_id)]).result()
 
     def ids(self, state=State.UP):
         return [machine.id for machine in self.machines.values() if machine.state is state]
@@ -53,6 +73,7 @@ class Cloud(Provider):
             launch, self.nodes[id_] = self.launches[id_], new_node_id()
             spec = NodeSpec(resources=launch.resources, labels=launch.labels, instance_id=id_)
             spec.node_id = self.nodes[id_]
+            self.change([id_], state=State.UP)
             self.link.add_nodes([spec]).result()
 
     def finish_stopping(self):
@@ -147,7 +168,9 @@ def test_a_node_that_never_registers_is_replaced_once_and_then_its_type_is_left(
 def test_machines_that_end_at_once_are_not_launched_for_ever(client, cloud, scaler):
     client.placement_group(**on("a"))
     cloud.before_listing = cloud.machines.clear
-    scaler(kind("a"))(0, rounds=10)
+    run = scaler(kind("a"))
+    for now in range(0, 360, 20):
+        run(now)
     assert len(cloud.launches) == 2
 
 
@@ -184,10 +207,193 @@ def test_a_new_run_finishes_what_the_last_left_and_keeps_to_a_new_config(
     cloud.boot()
     drained, dead, *_ = cloud.ids()
     client.drain_node(cloud.nodes[drained], only_if_idle=True)
-    cloud.link.retire_nodes([cloud.nodes.pop(dead)]).result()
+    cloud.kill(dead)
     scaler(kind("a", most=2))(0)
     assert cloud.up() == {"a": 2}
     assert {drained, dead} < set(cloud.ids(State.STOPPING))
     scaler(kind("a", min=1), idle_timeout=0)(0)
     assert cloud.up() == {"a": 1}
     assert not client.nodes()[0].HasField("drain_deadline"), "it is not this autoscaler's"
+
+
+@pytest.mark.parametrize("seen_alive", [False, True])
+def test_a_type_whose_machines_die_after_joining_is_left_for_longer_each_time(
+    client, cloud, scaler, seen_alive
+):
+    group = client.placement_group([{"CPU": 1}])
+    run = scaler(kind("cheap", price=1) | kind("dear", price=2))
+
+    def join_and_die(now):
+        run(now)
+        assert cloud.up() == {"cheap": 1}
+        cloud.boot()
+        run(now + 1, rounds=seen_alive)
+        cloud.kill(*cloud.ids())
+        run(now + 2)
+        cloud.finish_stopping()
+
+    join_and_die(0)
+    join_and_die(10)
+    run(20)
+    assert cloud.up() == {"dear": 1}
+    (status,) = client.api.list_autoscalers().result()
+    assert "a node died soon after joining" in status.report.node_types[0].shortage
+
+    client.remove_placement_group(group)
+    cloud.terminate(*cloud.ids())
+    run(139)
+    cloud.finish_stopping()
+    client.placement_group([{"CPU": 1}])
+    join_and_die(140)
+    client.placement_group([{"CPU": 1}])
+    run(300)
+    assert cloud.up() == {"dear": 2}
+
+
+def test_nodes_that_die_after_long_service_cost_their_type_nothing(client, cloud, scaler):
+    client.placement_group([{"CPU": 1}])
+    run = scaler(kind("cheap", price=1) | kind("dear", price=2))
+    for now in (0, 400, 800):
+        run(now)
+        cloud.finish_stopping()
+        assert cloud.up() == {"cheap": 1}
+        cloud.boot()
+        run(now + 399)
+        cloud.kill(*cloud.ids())
+
+
+def test_machines_are_bought_once_although_the_listing_lags(client, cloud, scaler):
+    group = client.placement_group(**on("a", 2), fallback_options=[on("b")])
+    run, cloud.hidden = scaler(kind("a") | kind("b")), True
+    run(0)
+    run(60)
+    assert "is launching nodes for it: 2 x a" in str(group.explain())
+    cloud.hidden = False
+    run(100)
+    run(300)
+    assert (cloud.up(), len(cloud.launches)) == ({"a": 2}, 2)
+
+
+@pytest.fixture
+def lodger(gcs_cluster, client, cloud, scaler):
+    """A lasting 1-CPU group, alone on a launched 8-GPU machine, and that machine's rounds."""
+
+    def make(**config):
+        run = scaler({"g": {"resources": {"CPU": 8, "GPU": 8}, "max": 4}}, **config)
+        training = client.placement_group([{"GPU": 8}])
+        run(0)
+        cloud.boot()
+        group = client.placement_group([{"CPU": 1}])
+        assert group.wait()
+        client.remove_placement_group(training)
+        return group, run
+
+    return make
+
+
+def test_a_small_group_moves_to_a_permanent_node_and_its_machine_goes(gcs_cluster, cloud, lodger):
+    group, run = lodger()
+    run(1)
+    run(400)
+    permanent = gcs_cluster.add_node({"CPU": 2}, simulated=True)
+    assert cloud.up() == {"g": 1}
+    run(500, rounds=1)
+    eventually(lambda: (now := group.placement()) and now.bundles[0].node_id == permanent.id)
+    run(501)
+    assert not cloud.up()
+
+
+@pytest.mark.parametrize("reason", ["too soon", "turned off", "uses a GPU"])
+def test_a_small_group_is_left_alone(gcs_cluster, client, cloud, lodger, reason):
+    _, run = lodger(consolidate_below=0 if reason == "turned off" else 0.1)
+    if reason == "uses a GPU":
+        assert client.placement_group([{"GPU": 1}]).wait()
+    gcs_cluster.add_node({"CPU": 8, "GPU": 8}, simulated=True)
+    run(1)
+    run(300 if reason == "too soon" else 5000)
+    assert not any(node.HasField("drain_deadline") for node in client.nodes())
+
+
+def test_a_move_is_called_off_if_another_takes_the_room(gcs_cluster, client, cloud, lodger):
+    group, run = lodger()
+    gcs_cluster.add_node({"CPU": 1}, {"type": "own"}, simulated=True)
+    before = group.placement()
+    run(1)
+    cloud.before_listing = lambda: client.placement_group(**on("own")).wait()
+    run(400, rounds=1)
+    assert client.nodes()[0].HasField("drain_deadline")
+    cloud.before_listing = lambda: None
+    run(401)
+    assert not client.nodes()[0].HasField("drain_deadline")
+    assert (group.placement(), len(cloud.launches)) == (before, 1)
+
+
+def test_each_gang_has_a_request_which_goes_when_the_gang_does(client, cloud, scaler):
+    cloud.as_allocations = True
+    large, small = client.placement_groups([on("a", 4), on("a", 1)])
+    run = scaler(kind("a"))
+    run(0)
+    run(10_000)
+    assert cloud.sizes(State.QUEUED) == [("a", 1), ("a", 4)], "queued is not booting"
+    client.remove_placement_group(large)
+    run(10_001)
+    assert cloud.sizes(State.QUEUED) == [("a", 1)]
+    client.remove_placement_group(small)
+    run(10_002)
+    assert (cloud.ids(State.QUEUED), len(cloud.launches)) == ([], 5)
+
+
+def test_a_large_request_is_not_kept_for_a_small_gang(client, cloud, scaler):
+    cloud.as_allocations = True
+    large, run = client.placement_group(**on("a", 4)), scaler(kind("a"))
+    run(0)
+    client.remove_placement_group(large)
+    client.placement_group(**on("a", 1))
+    run(1)
+    assert cloud.sizes(State.QUEUED) == [("a", 1)]
+
+
+def test_a_delayed_request_keeps_its_place_until_another_option_is_granted(client, cloud, scaler):
+    cloud.as_allocations = True
+    options = {**on("a", 2), "fallback_options": [on("b"), on("c")], "fallback_after": 3600}
+    group, run = client.placement_group(**options), scaler(kind("a") | kind("b") | kind("c"))
+    for now, waiting in enumerate([("a", 2), ("b", 1), ("c", 1)]):
+        run(now * 1000, rounds=4)
+        assert cloud.sizes(State.QUEUED) == [waiting]
+        cloud.change(cloud.ids(State.QUEUED), state=State.DELAYED, detail="long queue")
+    run(5000)
+    assert cloud.sizes(State.DELAYED) == [("a", 2), ("b", 1), ("c", 1)]
+    assert "a is out of stock (long queue)" in str(group.explain())
+
+    cloud.boot([id_ for id_, machine in cloud.machines.items() if machine.node_type == "b"])
+    assert group.ready().result(30).option_index == 1
+    run(5001)
+    assert (cloud.ids(State.DELAYED), cloud.up(), len(cloud.launches)) == ([], {"b": 1}, 4)
+
+
+def test_a_delayed_request_keeps_no_other_gang_from_making_its_own(client, cloud, scaler):
+    cloud.as_allocations = True
+    client.placement_group(**on("a", 4))
+    run = scaler(kind("a"))
+    run(0)
+    cloud.change(cloud.ids(State.QUEUED), state=State.DELAYED)
+    client.placement_group(**on("a", 1))
+    run(1000, rounds=5)
+    assert (cloud.sizes(State.DELAYED), cloud.sizes(State.QUEUED)) == ([("a", 4)], [("a", 1)])
+
+
+def test_an_allocation_goes_only_when_none_of_its_nodes_is_used(client, cloud, scaler):
+    cloud.as_allocations = True
+    gang, run = client.placement_group(**on("a", 3)), scaler(kind("a"), idle_timeout=0)
+    run(0)
+    cloud.boot(ids := cloud.ids(State.QUEUED))
+    client.remove_placement_group(gang)
+    cloud.kill(ids[0])
+    late = []
+    cloud.before_listing = lambda: late or late.append(client.placement_group(**on("a")))
+    run(1)
+    assert cloud.up() == {"a": 3}
+    assert not any(node.HasField("drain_deadline") for node in client.nodes())
+    client.remove_placement_group(late[0])
+    run(2)
+    assert not cloud.up()

@@ -1,12 +1,13 @@
 """Works out the nodes that a candidate lacks, by adding them to a snapshot of the cluster."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
+from gcs.autoscaler.planning.bulk import Bulk
 from gcs.autoscaler.planning.offer import COST_BITS, Offer
 from gcs.autoscaler.planning.purchase import Counts, cheapest
 from gcs.autoscaler.planning.snapshot import ClusterSnapshot
@@ -38,25 +39,34 @@ class _Stock:
     committed: Sequence[str]
     """Their ids if they come anyway, being booted or needed for the type's `min`; else empty."""
     left: int
+    tier: int
+    """Any number of nodes of a lower tier is cheaper than one of a higher."""
+    only_for: Container[Bundle] | None = None
     used: int = 0
 
     @property
     def cost(self) -> int:
-        """Any number of committed nodes is cheaper than one more launch."""
-        return self.offer.cost << (0 if self.committed else COST_BITS)
+        return self.offer.cost << (self.tier * COST_BITS)
 
     def next_ids(self, count: int) -> Sequence[str]:
         if self.committed:
             return self.committed[self.used : self.used + count]
-        return _unlaunched(self.offer, self.offer.least + self.used, count)
+        return made_up_ids(f"{self.offer.name} {self.tier}", count, self.used)
+
+    def suits(self, option: OptionSpec, bundles: set[Bundle]) -> bool:
+        if self.only_for is not None and not any(map(self.only_for.__contains__, bundles)):
+            return False
+        labelled = all(level.label in self.offer.labels for level in option.topology)
+        return labelled and any(self.offer.copies(bundle, 1) for bundle in bundles)
 
 
-def _unlaunched(offer: Offer, first: int, count: int) -> list[str]:
-    return [f"\0{offer.name} {number}" for number in range(first, first + count)]
+def made_up_ids(stem: str, count: int, first: int = 0) -> list[str]:
+    """Ids for nodes whose instances have none yet."""
+    return [f"\0{stem} {number}" for number in range(first, first + count)]
 
 
-def is_unlaunched(node_id: str) -> bool:
-    """Whether an id is made up, for a node that is yet to be launched."""
+def is_made_up(node_id: str) -> bool:
+    """Whether an id came from `made_up_ids`."""
     return node_id.startswith("\0")
 
 
@@ -68,17 +78,24 @@ def _nodes(stocks: list[_Stock], counts: Sequence[int]) -> dict[str, Offer]:
 class Estimator:
     """Chooses booting nodes as it would new ones, so that a plan made again is the same."""
 
-    def __init__(self, snapshot: ClusterSnapshot, offers: Sequence[Offer]) -> None:
+    def __init__(
+        self, snapshot: ClusterSnapshot, offers: Sequence[Offer], bulk: Sequence[Bulk] = ()
+    ) -> None:
+        """Nodes that come anyway are used first, then each `bulk` in turn, then the cheapest."""
         self._snapshot = snapshot
-        self._launchable = [_Stock(offer, (), offer.most - offer.least) for offer in offers]
-        self._stocks = self._launchable.copy()
+        self.orders = defaultdict(list, {o: [1] * o.least for o in offers if o.least})
+        """For each type, how many to launch for each gang, and singly for the type's `min`."""
+        self.reasons: set[tuple[Bundle, Offer]] = set()
+        """See `Spending`."""
+        self._stocks: list[_Stock] = []
         for offer in offers:
-            if committed := [*offer.booting, *_unlaunched(offer, 0, offer.least)]:
-                self._stocks.append(_Stock(offer, committed, len(committed)))
-
-    def launches(self) -> Counter[Offer]:
-        """How many of each type to launch."""
-        return +Counter({each.offer: each.offer.least + each.used for each in self._launchable})
+            left = offer.most - offer.least - sum(b.nodes for b in bulk if b.offer is offer)
+            self._stocks.append(_Stock(offer, (), left, len(bulk) + 1))
+        for tier, (offer, count, bundles) in enumerate(bulk, 1):
+            self._stocks.append(_Stock(offer, (), count, tier, bundles))
+        for offer in offers:
+            if committed := [*offer.booting, *made_up_ids(f"{offer.name} min", offer.least)]:
+                self._stocks.append(_Stock(offer, committed, len(committed), 0))
 
     def complete(self, candidate: Candidate, *, launch: bool) -> Sequence[Slot] | None:
         """Find slots with the cheapest further nodes; without `launch`, committed ones only."""
@@ -107,8 +124,14 @@ class Estimator:
         if not (counts and slots):
             self._snapshot.expect(kept, {})
             return None
+        launches: dict[Offer, int] = {}
         for stock, count in zip(stocks, counts, strict=True):
             stock.left, stock.used = stock.left - count, stock.used + count
+            if count and not stock.committed:
+                launches[stock.offer] = launches.get(stock.offer, 0) + count
+        for offer, count in launches.items():
+            self.orders[offer].append(count)
+            self.reasons.update((bundle, offer) for bundle in wanted if offer.copies(bundle, 1))
         return slots
 
     def could_complete(self, candidate: Candidate, *, empty: bool = False) -> bool:
@@ -127,7 +150,7 @@ class Estimator:
 
     def _suitable(self, candidate: Candidate) -> list[_Stock]:
         bundles = set(candidate.missing())
-        return [stock for stock in self._stocks if _suits(stock.offer, candidate.option, bundles)]
+        return [stock for stock in self._stocks if stock.suits(candidate.option, bundles)]
 
     def _shortfall(
         self, candidate: Candidate, bundle: Bundle, count: int, stocks: list[_Stock]
@@ -152,11 +175,6 @@ def _cheapest_by_arithmetic(
 def _covers(shortfalls: tuple[_Shortfall, ...], counts: Counts) -> bool:
     """True of any purchase that fits, and of some that do not."""
     return all(sum(map(mul, short.copies, counts)) >= short.bundles for short in shortfalls)
-
-
-def _suits(offer: Offer, option: OptionSpec, bundles: set[Bundle]) -> bool:
-    labelled = all(level.label in offer.labels for level in option.topology)
-    return labelled and any(offer.copies(bundle, 1) for bundle in bundles)
 
 
 def _cause(suitable: list[Offer]) -> str:

@@ -29,6 +29,8 @@ class Offer:
     """The ids of the instances that have been launched and have yet to register."""
     shortage: str = ""
     """Why `most` is lower than the config allows, if it is."""
+    delayed: Sequence[str] = ()
+    """The ids of further instances, which have been queued for too long to count on."""
 
     @cached_property
     def units(self) -> Resources:

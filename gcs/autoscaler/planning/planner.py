@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gcs.autoscaler.planning.estimator import Estimator, Obstacle
+from gcs.autoscaler.planning.bulk import Bulk, Spending
+from gcs.autoscaler.planning.estimator import Estimator, Obstacle, made_up_ids
 from gcs.autoscaler.planning.gangs import PendingGang, read_gangs
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.snapshot import ClusterSnapshot
@@ -31,13 +32,25 @@ class Finding(NamedTuple):
 class Plan:
     """What to launch, and why."""
 
-    launches: Counter[Offer] = field(default_factory=Counter)
+    orders: dict[Offer, list[int]] = field(default_factory=dict)
+    """For each type, how many to launch for each gang that needs some."""
     options: dict[str, int] = field(default_factory=dict)
     """The option of each gang that will be placed, by the group's id."""
     findings: list[Finding] = field(default_factory=list)
     """In queue order."""
     needed: set[str] = field(default_factory=set)
     """The ids of the nodes, and of the booting instances, that those gangs will use."""
+    spending: Spending = field(default_factory=Spending)
+
+    @property
+    def launches(self) -> Counter[Offer]:
+        """How many of each type to launch."""
+        return Counter({offer: sum(counts) for offer, counts in self.orders.items()})
+
+    @property
+    def cost(self) -> int:
+        """Orders plans as `Offer.cost` does nodes."""
+        return sum(offer.cost * count for offer, count in self.launches.items())
 
     @property
     def price(self) -> float:
@@ -52,6 +65,58 @@ def plan(view: PollClusterResponse, offers: Sequence[Offer]) -> Plan:
     for gang in gangs:
         snapshot.cluster.observe(gang.candidates[0].option)
 
+    # A delayed request keeps its place in the provider's queue while gangs look elsewhere. Its type
+    # is launched only for demand that would remain if the request were granted.
+    terms, awaited = {offer: offer for offer in offers}, set[str]()
+    for offer in offers:
+        if offer.delayed:
+            granted = replace(offer, booting=[*offer.booting, *offer.delayed])
+            others = [
+                replace(o, most=o.least) if o.delayed else o for o in offers if o is not offer
+            ]
+            patient = _cheapest(gangs, snapshot, [granted, *others])
+            terms[offer] = replace(offer, most=patient.launches[granted])
+            awaited |= patient.needed.intersection(granted.booting)
+    made = _cheapest(gangs, snapshot, list(terms.values()))
+    made.needed |= awaited
+    return made
+
+
+def _cheapest(gangs: list[PendingGang], snapshot: ClusterSnapshot, offers: Sequence[Offer]) -> Plan:
+    """Buy for one gang at a time, and then see whether larger nodes give the same for less."""
+
+    def is_stable(made: Plan) -> bool:
+        """Whether the next round, with these nodes booting, will want no more."""
+        again = _plan(gangs, snapshot, [_booting(o, made.launches[o]) for o in offers])
+        return again.options == made.options and not again.orders
+
+    best, kept = _plan(gangs, snapshot, offers), list[Bulk]()
+    if len(best.options) < 2 or not best.orders:
+        return best
+    for offer in sorted(offers, key=lambda offer: -offer.cost):
+        earlier, last = kept, None
+        for bulk in best.spending.alternatives(offer):
+            made = _plan(gangs, snapshot, offers, [*earlier, bulk])
+            if last and made.cost > last.cost:
+                break
+            if made.options == best.options:
+                last = made
+                if made.cost < best.cost and is_stable(made):
+                    best, kept = made, [*earlier, bulk]
+    return best
+
+
+def _booting(offer: Offer, count: int) -> Offer:
+    booting = [*offer.booting, *made_up_ids(f"{offer.name} booting", count)]
+    return replace(offer, most=offer.most - count, least=0, booting=booting)
+
+
+def _plan(
+    gangs: list[PendingGang],
+    snapshot: ClusterSnapshot,
+    offers: Sequence[Offer],
+    bulk: Sequence[Bulk] = (),
+) -> Plan:
     # The daemon will not wait for a launch if a later candidate fits what is here or booting.
     without_launch: dict[str, int] = {}
     if any(len(gang.candidates) > 1 for gang in gangs):
@@ -59,14 +124,14 @@ def plan(view: PollClusterResponse, offers: Sequence[Offer]) -> Plan:
 
     # Queue order matters only if gangs compete. Otherwise packing the hardest first saves nodes.
     if not any(gang.held for gang in gangs):
-        made = _Pass(snapshot, offers, without_launch).buy(
+        made = _Pass(snapshot, offers, without_launch, bulk).buy(
             sorted(gangs, key=_packing_order), unless_blocked=True
         )
         if made is not None:
             queued = {gang.id: position for position, gang in enumerate(gangs)}
             made.findings.sort(key=lambda finding: queued[finding.group_id])
             return made
-    made = _Pass(snapshot, offers, without_launch).buy(gangs, unless_blocked=False)
+    made = _Pass(snapshot, offers, without_launch, bulk).buy(gangs, unless_blocked=False)
     assert made is not None
     return made
 
@@ -83,12 +148,16 @@ class _Pass:
     """One pass over the gangs, on the cluster as it is."""
 
     def __init__(
-        self, snapshot: ClusterSnapshot, offers: Sequence[Offer], without_launch: Mapping[str, int]
+        self,
+        snapshot: ClusterSnapshot,
+        offers: Sequence[Offer],
+        without_launch: Mapping[str, int],
+        bulk: Sequence[Bulk] = (),
     ) -> None:
         """Nothing is launched for candidates that precede a gang's entry in `without_launch`."""
         snapshot.reset()
         self._snapshot, self._without_launch = snapshot, without_launch
-        self._estimator = Estimator(snapshot, offers)
+        self._estimator = Estimator(snapshot, offers, bulk)
         self._obstacles: dict[Candidate, Obstacle] = {}
 
     def place_without_launching(self, gangs: list[PendingGang]) -> dict[str, int]:
@@ -117,7 +186,9 @@ class _Pass:
                 made.findings.append(
                     Finding(gang.id, candidate.option_index, status, outcome.cause)
                 )
-        made.launches = self._estimator.launches()
+        made.orders = dict(self._estimator.orders)
+        made.spending.reasons = self._estimator.reasons
+        made.spending.nodes = self._snapshot.coming.copy()
         return made
 
     def _attempt(
@@ -161,3 +232,4 @@ class _Pass:
             status = OptionReport.REPLACING if candidate.fixed else OptionReport.LAUNCHING
             detail = ", ".join(f"{count} x {name}" for name, count in sorted(awaited.items()))
             made.findings.append(Finding(gang.id, candidate.option_index, status, detail, slots))
+            made.spending.placements.append((candidate, slots))

@@ -5,7 +5,7 @@ A package adds a provider with an entry point in the group `gcs.providers`.
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from importlib.metadata import EntryPoint, entry_points
@@ -31,6 +31,10 @@ class State(Enum):
 
     UP = auto()
     """Running, or on its way."""
+    QUEUED = auto()
+    """Its order waits in a queue. It is not booting yet, and goes once no gang needs it."""
+    DELAYED = auto()
+    """As `QUEUED`, but for so long that its gang should try its next option meanwhile."""
     STOPPING = auto()
     FAILED = auto()
     """It will run no agent, and has to be terminated."""
@@ -46,6 +50,8 @@ class Instance(NamedTuple):
     state: State = State.UP
     detail: str = ""
     """Why it failed, or what it is waiting for."""
+    allocation: str = ""
+    """Machines of one allocation can only go together, so none is terminated while one is used."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ class Launch:
     address: str
     token: str = field(repr=False)
     """A node token, for `GCS_TOKEN`. Keep it out of command lines and of anything listed."""
+    gangs: Sequence[int] = ()
+    """How the count divides among gangs, for a provider that can grant machines all or none."""
 
     def arguments(self, instance_id: str) -> list[str]:
         """What follows `gcs` on the machine's command line."""
@@ -94,7 +102,7 @@ class Provider(ABC):
 
     @abstractmethod
     def instances(self) -> list[Instance]:
-        """All of the owner's machines that are not gone, those just launched included."""
+        """All of the owner's machines that are not gone. New ones may show a little late."""
 
     @abstractmethod
     def launch(self, launch: Launch, count: int) -> None:

@@ -54,11 +54,11 @@ class LocalProvider(Provider):
         self._log = folder.expanduser() / f"{owner}.log"
 
     def instances(self) -> list[Instance]:
-        return [self._inspect(instance_id, agent) for instance_id, agent in self._living().items()]
+        return [self._inspect(instance_id, agent) for instance_id, agent in self._known().items()]
 
     def launch(self, launch: Launch, count: int) -> None:
         stock = launch.options.stock
-        held = sum(agent.node_type == launch.node_type for agent in self._living().values())
+        held = sum(agent.node_type == launch.node_type for agent in self._known().values())
         # The autoscaler's own token and settings are not for its nodes, nor for their work.
         env = {key: value for key, value in os.environ.items() if not key.startswith("GCS_")}
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -95,15 +95,17 @@ class LocalProvider(Provider):
                 agents[instance_id] = _AgentProcess(process, flags.get("--node-type", ""))
         return agents
 
-    def _living(self) -> dict[str, _AgentProcess]:
+    def _known(self) -> dict[str, _AgentProcess]:
+        """One that has ended by itself is kept, as a failure, until it is terminated."""
         for instance_id, agent in list(self._agents.items()):
-            if _has_ended(agent.process):
+            if agent.kill_at is not None and _has_ended(agent.process):
                 del self._agents[instance_id]
         return self._agents
 
     def _inspect(self, instance_id: str, agent: _AgentProcess) -> Instance:
         if agent.kill_at is None:
-            return Instance(instance_id, agent.node_type, State.UP, f"see {self._log}")
+            state = State.FAILED if _has_ended(agent.process) else State.UP
+            return Instance(instance_id, agent.node_type, state, f"see {self._log}")
         if time.monotonic() > agent.kill_at:
             with suppress(psutil.NoSuchProcess):
                 agent.process.kill()

@@ -74,7 +74,7 @@ class BestFit:
 
     def _read(self, row: int) -> None:
         node_id = self._nodes[row].node_id
-        room = self._cluster.room(node_id)
+        room = self._cluster.node(node_id).room()
         for name, column in self._room.items():
             column[row] = room.get(name, 0)
         self._gpu_free[row] = sum(self._cluster.free_devices(node_id))

@@ -4,14 +4,15 @@
 2. Pick the next request, in the policy's order.
 3. Admit and place each of its options in turn. The first that fits wins.
 4. Failing that, choose victims.
-5. Commit the placement, or else park the request until something could help it.
+5. Commit the placement. With none, park the request, and reserve capacity if it has waited long.
 """
 
+from gcs.core.lifecycle.commit import commit
 from gcs.core.lifecycle.reconciler import Reconciler
 from gcs.core.placement import Candidate, Found, NoFit, Undecided
 from gcs.core.policy.hints import hinted
 from gcs.core.policy.interface import SchedulingPolicy
-from gcs.core.policy.preemption import is_still_possible, preempt
+from gcs.core.policy.preemption import preempt
 from gcs.core.queue.attempts import Attempts
 from gcs.core.queue.feasibility import Feasibility
 from gcs.core.queue.pacing import Pacing
@@ -21,15 +22,8 @@ from gcs.core.slicing import SEARCH_STEPS, SLICE, Budget, Runner, Sliced
 from gcs.core.state import transitions
 from gcs.core.state.candidates import candidates_to_try
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import PendingRequest, Proposal, RequestKind
-from gcs.core.views.explain import passed_over
-from gcs_protos.v1.group_pb2 import Notice
-
-_REASONS = {
-    RequestKind.REPAIR: Notice.OVERDUE_REPAIR,
-    RequestKind.DRAIN: Notice.DRAIN,
-    RequestKind.UPGRADE: Notice.UPGRADE,
-}
+from gcs.core.state.group import PendingRequest, Proposal
+from gcs.core.views.verdicts import passed_over
 
 
 class Cycle:
@@ -41,7 +35,7 @@ class Cycle:
         self.queue = SchedulingQueue(state, policy)
         self.feasibility = Feasibility(state, self.queue, self._background)
         self._attempts = Attempts(state, policy, self.queue, self._background)
-        self._starvation = Starvation(state, policy, self.queue, self._background)
+        self._starvation = Starvation(state, policy, self.queue)
         self.reconciler = Reconciler(state, policy, self.queue, self._starvation)
 
     def run_round(self) -> bool:
@@ -70,6 +64,7 @@ class Cycle:
                 state.clock.fire()
             elif state.freed:
                 state.reservations.refresh_external(node := state.freed.popitem()[0])
+                self._pacing.charge_reservations(self._starvation.node_changed(node))
                 self.queue.unschedulable.offer(node)
             elif active.advance_scan():
                 self._pacing.charge_attempt()
@@ -86,19 +81,21 @@ class Cycle:
 
     def _attempt(self, request: PendingRequest) -> Sliced[None]:
         if self.queue.is_behind_its_like(request):
-            waiting = self.queue.park(request)
-        else:
-            steps = self._attempts.search_steps(request)
-            outcome = yield from self.propose(request, steps)
-            if isinstance(outcome, Proposal):
-                if not self._commit(request, outcome):
-                    self._attempts.repeat(request, self._repeat(request, outcome, steps))
-                return
-            waiting = self.queue.park(request)
-            if isinstance(outcome, Undecided):
-                self._attempts.retry_later(waiting)
-            yield from self.feasibility.check(waiting)
+            transitions.answer(self._state, request.group, self.queue.park(request).infeasible)
+            return
+        is_first = request.group not in self.queue.class_of
+        steps = self._attempts.search_steps(request)
+        outcome = yield from self.propose(request, steps)
+        if isinstance(outcome, Proposal):
+            if not self._commit(request, outcome):
+                self._attempts.repeat(request, self._repeat(request, outcome, steps))
+            return
+        waiting = self.queue.park(request)
+        if isinstance(outcome, Undecided):
+            self._attempts.retry_later(waiting)
+        yield from self.feasibility.check(waiting)
         transitions.answer(self._state, request.group, waiting.infeasible)
+        yield from self._starvation.reserve(request, is_first)
 
     def propose(self, request: PendingRequest, steps: int) -> Sliced[Proposal | NoFit | Undecided]:
         """Find the first placement that a request can have. This changes nothing."""
@@ -107,11 +104,14 @@ class Cycle:
         proposal, undecided = yield from self._place(request, candidates, steps)
         # 4. Choose victims.
         if proposal is None:
-            proposal = yield from preempt(state, policy, request, candidates, self.queue.overdue)
-        if proposal is None:
-            return Undecided() if undecided else NoFit()
+            evicting = yield from preempt(state, policy, request, candidates, self.queue.overdue)
+            if not isinstance(evicting, Proposal):
+                return Undecided() if undecided else evicting
+            proposal = evicting
         if proposal.option_index:
-            reasons = yield from passed_over(state, policy, request, proposal, undecided)
+            reasons = yield from passed_over(
+                state, policy, request, proposal.option_index, undecided
+            )
             proposal = proposal._replace(passed_over=reasons)
         return proposal
 
@@ -121,39 +121,28 @@ class Cycle:
         """3. The first candidate that fits free capacity, and the options that were undecided."""
         state, undecided, budget = self._state, list[int](), Budget()
         for candidate in candidates:
-            admitted = self._policy.admit(request, candidate)
-            hint = hinted(state, request.group, admitted)
-            outcome = hint or (yield from admitted.search(state.capacity, budget=steps))
-            if isinstance(outcome, Found):
-                return Proposal(candidate.option_index, candidate.new_slots(outcome)), undecided
-            if isinstance(outcome, Undecided):
-                undecided.append(candidate.option_index)
+            for admitted in self._policy.admit(request, candidate):
+                hint = hinted(state, request.group, admitted)
+                outcome = hint or (yield from admitted.search(state.capacity, budget=steps))
+                if isinstance(outcome, Found):
+                    return Proposal(candidate.option_index, candidate.new_slots(outcome)), undecided
+                if isinstance(outcome, Undecided):
+                    undecided.append(candidate.option_index)
             if budget.spend(SEARCH_STEPS):
                 yield
         return None, undecided
 
     def _commit(self, request: PendingRequest, proposal: Proposal) -> bool:
         """5. Act on a proposal, unless the cluster has changed during a pause in its search."""
-        state, policy, group = self._state, self._policy, request.group
         self._pacing.charge_commit(proposal)
-        gives_up_nothing = not group.status.placement or (
-            request.kind is RequestKind.REPAIR and group.stays_in_place(proposal)
-        )
-        if gives_up_nothing and not proposal.victims:
-            transitions.cancel_move(state, group)
-            committed = transitions.assign(state, group, proposal)
-        else:
-            reason = Notice.EVICTION if gives_up_nothing else _REASONS[request.kind]
-            committed = is_still_possible(state, policy, request, proposal) and (
-                transitions.plan_move(state, group, reason, proposal)
-            )
-        if committed:
-            # Were this undone before it is reconciled, the request would look unchanged there.
-            self.queue.update(group, None)
-            if self.queue.has_any_before(request.position):
-                self._starvation.note_overtaking()
-                self._attempts.note_placed(group)
-        return committed
+        if not commit(self._state, self._policy, request, proposal):
+            return False
+        # Were this undone before it is reconciled, the request would look unchanged there.
+        self.queue.update(request.group, None)
+        if self.queue.has_any_before(request.position):
+            self._starvation.note_overtaking()
+            self._attempts.note_placed(request.group)
+        return True
 
     def _repeat(self, request: PendingRequest, spoiled: Proposal, steps: int) -> Sliced[None]:
         """Find the like of a placement that can no longer be had: its option, at no higher cost."""
@@ -162,7 +151,8 @@ class Cycle:
         alike = [other for other in candidates if (other.option_index, any(other.fixed)) == like]
         proposal, _ = yield from self._place(request, alike, steps)
         if proposal is None and spoiled.victims:
-            proposal = yield from preempt(state, self._policy, request, alike, self.queue.overdue)
+            evicting = yield from preempt(state, self._policy, request, alike, self.queue.overdue)
+            proposal = evicting if isinstance(evicting, Proposal) else None
         proposal = proposal and proposal._replace(passed_over=spoiled.passed_over)
         if not (proposal and self._commit(request, proposal)):
             self.queue.active.add(request)

@@ -17,7 +17,6 @@ from gcs.core.state.cluster import Changes, ClusterState
 from gcs.core.state.events import Event
 from gcs.core.state.group import Group, GroupStatus
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.reservations import Purpose
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs.core.views import history
 from gcs.core.views.demand import DemandView
@@ -44,7 +43,7 @@ class Decisions(NamedTuple):
 
     groups: list[GroupChange]
     nodes: list[Node]
-    """The record of each node that joined, died, or was drained or undrained."""
+    """The record of each node that joined, died, or was closed or opened to new bundles."""
     assignments: list[Holding]
     """In an order in which no node is ever asked to hold more than it has."""
     sync: bool
@@ -189,8 +188,7 @@ class Scheduler:
     def drain(self, node_id: str, seconds: float | None, only_if_idle: bool, by: str = "") -> None:
         """Stop new placements on a node, and have its groups leave within `seconds`."""
         state, node = self._state, self._node(node_id)
-        in_use = state.residents[node] or state.reservations.owners_on(node, Purpose.MOVE)
-        if only_if_idle and in_use:
+        if only_if_idle and (state.residents[node] or state.reservations.groups_on(node)):
             raise FailedPrecondition(f"the node {quote(node_id)} holds or is promised a bundle")
         seconds = state.settings.drain_timeout if seconds is None else seconds
         node_transitions.drain(state, node, state.clock.now + seconds, by)
@@ -198,6 +196,16 @@ class Scheduler:
     def undrain(self, node_id: str) -> None:
         """Take a node back into use. Its groups stay, unless they have left already."""
         node_transitions.undrain(self._state, self._node(node_id))
+
+    def cordon(self, node_id: str, by: str = "") -> None:
+        """Stop new placements on a node, and leave its groups in peace."""
+        if not (node := self._node(node_id)).record.cordoned:
+            node_transitions.cordon(self._state, node, by)
+
+    def uncordon(self, node_id: str) -> None:
+        """Undo `cordon`. A drain is not undone."""
+        if (node := self._node(node_id)).record.cordoned:
+            node_transitions.uncordon(self._state, node)
 
     # Reads
 

@@ -33,11 +33,16 @@ class SchedulerSettings:
         5.0, "Seconds between one upgrade of a group and the next. Repeats double it."
     )
     starvation_after: float = _seconds(
-        5.0, "Seconds that a waiting group may be overtaken before nodes are held for it."
+        5.0, "Seconds that a group waits before capacity is reserved for it."
     )
     hold_timeout: float = _seconds(
-        60.0, "Seconds without progress after which nodes are no longer held for a group."
+        86400.0,
+        "Seconds without progress after which a reservation lets others in, and forms anew.",
     )
+    max_grace_period: float = _seconds(
+        600.0, "Most seconds of notice that an eviction gives, whatever its victim asks for."
+    )
+    min_runtime: float = _seconds(0.0, "Seconds for which a new placement is safe from eviction.")
     drain_timeout: float = _seconds(
         300.0, "Seconds that groups have to leave a drained node, unless the drain says otherwise."
     )

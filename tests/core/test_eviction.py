@@ -14,7 +14,7 @@ def test_a_victim_gets_notice_and_nobody_else_gets_its_place(world):
     victim = world.create(cpu(3), preemptible=True, working=True)
     urgent = world.create(cpu(4), priority=1)
     assert (victim.state, victim.reason, urgent.state) == ("CREATED", "EVICTION", "PENDING")
-    assert world.create(cpu(1), priority=2).state == "PENDING", "the free CPU is claimed"
+    assert world.create(cpu(1), priority=1).state == "PENDING", "the free CPU is claimed"
     world.wait(29)
     assert victim.state == "CREATED"
     world.wait(1)

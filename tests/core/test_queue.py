@@ -330,7 +330,7 @@ def starving():
     return world, large, overtaker
 
 
-def test_a_hold_stops_only_later_groups_that_want_the_same_resources():
+def test_a_reservation_stops_only_later_groups_that_want_the_same_resources():
     world, _, _ = starving()
     small = world.create(cpu(1))
     assert small.state == "PENDING"
@@ -339,28 +339,29 @@ def test_a_hold_stops_only_later_groups_that_want_the_same_resources():
     assert world.create(gpu(1)).state == "CREATED"
 
 
-def test_a_hold_without_progress_is_dropped():
+def test_a_reservation_without_progress_lets_others_in_after_a_day():
     world, _, _ = starving()
     small = world.create(cpu(1))
-    world.wait(55)
+    world.wait(86400 - 5)
     assert small.state == "PENDING"
     world.wait(6)
     assert small.state == "CREATED"
 
 
-def test_a_hold_ends_with_its_group():
+def test_a_reservation_ends_with_its_group():
     world, large, _ = starving()
     small = world.create(cpu(1))
     world.remove(large)
     assert small.state == "CREATED"
 
 
-def test_looking_for_starvation_costs_no_search_where_overtakers_change_nothing(world, searches):
+def test_a_reservation_costs_no_search_while_nothing_changes(world, searches):
     world.add_nodes("ab", CPU=4)
     world.create(option(cpu(1, 1), "STRICT_SPREAD"))
     large = world.create(cpu(4))
     world.create(cpu(1))
+    world.wait(10)
     searches.clear()
-    world.scheduler.advance(world.now + 10)
+    world.scheduler.advance(world.now + 3600)
     run_dry(world.scheduler)
     assert not searches and large.state == "PENDING"

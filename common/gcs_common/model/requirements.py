@@ -93,6 +93,7 @@ class Policy(NamedTuple):
     upgrade: bool = False
     repair_timeout: float = DEFAULT_REPAIR_TIMEOUT
     grace_period: float = DEFAULT_GRACE_PERIOD
+    time_limit: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,4 +281,8 @@ def _parse_policy(given: spec_pb2.Policy, prefix: str) -> Policy:
     limits.check_seconds(policy.grace_period, f"{prefix}grace_period")
     if policy.repair_timeout != math.inf:
         limits.check_seconds(policy.repair_timeout, f"{prefix}repair_timeout")
+    if policy.time_limit is not None:
+        if policy.time_limit == 0:
+            raise InvalidArgument(f"{prefix}time_limit: must be above 0; leave it out for no limit")
+        limits.check_seconds(policy.time_limit, f"{prefix}time_limit")
     return policy

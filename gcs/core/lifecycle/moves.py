@@ -4,13 +4,22 @@ Nothing here remembers a request. The reasons for a group to stop follow from it
 may come and go in any order, and `advance` always finds the same outcome.
 """
 
+import math
+
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Move, Reason
 from gcs.core.state.spec import Phase
 from gcs_protos.v1.group_pb2 import Notice
 
-_PRECEDENCE = (Notice.PAUSE, Notice.EVICTION, Notice.DRAIN, Notice.OVERDUE_REPAIR, Notice.UPGRADE)
+_PRECEDENCE = (
+    Notice.PAUSE,
+    Notice.EVICTION,
+    Notice.DRAIN,
+    Notice.OVERDUE_REPAIR,
+    Notice.UPGRADE,
+    Notice.TIME_LIMIT,
+)
 """When reasons to stop overlap, the first decides. They share one notice and one grace period."""
 _TAKING_ALL = (Notice.PAUSE, Notice.EVICTION)
 """For these the group drops any move of its own, and is left with nothing."""
@@ -49,7 +58,16 @@ def change_times(state: ClusterState, group: Group) -> list[float]:
     times = [group.status.notice.deadline] if group.status.notice else []
     if (deadline := state.drain_deadline(group)) is not None:
         times += [deadline - group.policy.grace_period, deadline]
+    if group.status.placement:
+        times += [_last_call(state, group), group.expires_at(state.clock.now)]
     return times
+
+
+def _last_call(state: ClusterState, group: Group) -> float:
+    """When a placed group's work is told that its time is running out."""
+    limit, grace = group.policy.time_limit or math.inf, group.policy.grace_period
+    # No work starts under notice, so a notice for the whole of a short limit would let none run.
+    return group.expires_at(state.clock.now) - (grace if grace < limit else limit / 2)
 
 
 def _keep_up(state: ClusterState, group: Group, move: Move) -> bool:
@@ -78,6 +96,8 @@ def _reason_to_stop(state: ClusterState, group: Group) -> Reason | None:
         reasons or state.clock.now >= deadline - group.policy.grace_period
     ):
         reasons.add(Notice.DRAIN)
+    if state.clock.now >= _last_call(state, group):
+        reasons.add(Notice.TIME_LIMIT)
     return next((reason for reason in _PRECEDENCE if reason in reasons), None)
 
 

@@ -12,6 +12,7 @@ from gcs.core.state.cluster import ClusterState
 from gcs.core.state.events import Fault
 from gcs.core.state.group import Group
 from gcs.core.state.node import NodeInfo
+from gcs.core.state.spec import Phase
 from gcs_protos.v1.node_pb2 import HoldingReport
 
 
@@ -32,13 +33,16 @@ class Reconciler:
     def reconcile(self, group: Group) -> None:
         """Settle a group's losses and moves, queue what it asks for, and set its timer."""
         state, status, cache = self._state, group.status, group.cache
-        state.dirty.pop(group, None)
+        if group.policy.time_limit:
+            self._expire(group)
         if cache.lost_node:
             self._take_loss(group)
         if cache.unconfirmed and state.clock.now >= self._confirm_by(group):
             self._undo(group, Fault.TIMED_OUT, list(cache.unconfirmed))
+        state.dirty.pop(group, None)
         times = []
-        if status.notice or status.move or cache.evictor or status.pause_requested or state.drained:
+        may_stop = status.notice or status.move or cache.evictor or status.pause_requested
+        if may_stop or state.drained or group.policy.time_limit:
             moves.advance(state, group)
             times += moves.change_times(state, group)
         request = request_of(state, self._policy, group)
@@ -50,8 +54,10 @@ class Reconciler:
             times.append(self._confirm_by(group))
         elif status.infeasible or not cache.answered:
             transitions.answer(state, group, infeasible=False)
-        if group in state.reservations.starving or status.move:
-            self._starvation.reconcile(group)
+        if status.reservation or group in self._starvation.trackers:
+            times.append(self._starvation.reconcile(group))
+        if cache.size and state.settings.min_runtime:
+            times.append(self._end_of_protection(group))
         self._set_timer(group, times)
 
     def report(self, group: Group, node: NodeInfo, report: HoldingReport) -> None:
@@ -67,6 +73,17 @@ class Reconciler:
             running.discard(node)
             if not running:
                 self._state.enqueue(group)
+
+    def _expire(self, group: Group) -> None:
+        now, limit = self._state.clock.now, group.policy.time_limit
+        if now >= group.expires_at(now) and group.status.phase is not Phase.REMOVED:
+            transitions.remove(self._state, group, f"it reached its time limit of {limit:,.10g} s")
+
+    def _end_of_protection(self, group: Group) -> float:
+        """Once a preemptible group has had its `min_runtime`, others may want its place."""
+        if (safe_until := self._state.safe_until(group)) <= self._state.clock.now:
+            self._state.offer(group.nodes)
+        return safe_until
 
     def _confirm(self, group: Group, node: NodeInfo, unconfirmed: dict[NodeInfo, None]) -> None:
         node.failures = 0

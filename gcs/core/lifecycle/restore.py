@@ -1,6 +1,7 @@
 """Rebuilds the state from stored records."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from gcs.core.placement import Slot
 from gcs.core.queue.requests import overdue_at
@@ -8,48 +9,62 @@ from gcs.core.state import node_transitions, transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Proposal
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.placement import GroupPlacement
+from gcs.core.state.placement import GroupPlacement, LoanId
 from gcs.core.state.records import Record, decode_group
 from gcs_common.model.errors import GcsError
-from gcs_protos.v1.group_pb2 import PlannedMove
+from gcs_protos.v1.group_pb2 import Loan, PlannedBundle, PlannedMove, Reservation
 from gcs_protos.v1.node_pb2 import Node
 
 # Packing learns from what was asked for lately, so older groups would only slow a restart.
 _LATEST_GROUPS = 10_000
+_UNSTORED: Final = (
+    *("resources_available", "gpus_available", "resources_withheld"),
+    *("resources_reserved", "reservation_count", "idle_since"),
+)
 
 
 def restore(state: ClusterState, groups: Iterable[bytes], nodes: Iterable[bytes]) -> None:
     """Fill an empty state. No node is reachable, and none is sent anything, until it attaches."""
     for node in map(Node.FromString, nodes):
-        for field in ("resources_available", "gpus_available", "idle_since", "resources_withheld"):
+        for field in _UNSTORED:
             node.ClearField(field)
         node_transitions.add(state, node, restored=True)
     placed: list[tuple[Group, GroupPlacement]] = []
-    moving: list[tuple[Group, Record]] = []
+    planning: list[tuple[Group, Record]] = []
     for record in map(Record.FromString, groups):
         transitions.register(state, group := decode_group(record))
         state.enqueue(group)
         if record.bundles:
             placed.append((group, _take_placement(state, group, record)))
-        if record.HasField("notice") or record.HasField("planned_move"):
-            moving.append((group, record))
+        if (
+            record.last_notice_id
+            or record.HasField("planned_move")
+            or record.HasField("reservation")
+        ):
+            planning.append((group, record))
     for group, placement in sorted(placed, key=lambda pair: pair[1].time):
         transitions.occupy(state, group, placement)
     for group in state.groups.values():
         transitions.rewind(state, group)
     for group in list(state.groups.values())[-_LATEST_GROUPS:]:
         state.capacity.observe(group.options[0])
-    for group, record in moving:
-        if record.HasField("notice"):
-            transitions.renew_notice(state, group, record.notice)
-        if record.HasField("planned_move") and not _replan(state, group, record.planned_move):
-            transitions.save(state, group)
+    for group, record in planning:
+        _restore_plans(state, group, record)
+
+
+def _restore_plans(state: ClusterState, group: Group, record: Record) -> None:
+    if record.HasField("notice"):
+        transitions.renew_notice(state, group, record.notice)
+    if record.HasField("planned_move") and not _replan(state, group, record.planned_move):
+        transitions.save(state, group)
+    if record.HasField("reservation"):
+        _reserve(state, group, record.reservation)
 
 
 def _take_placement(state: ClusterState, group: Group, record: Record) -> GroupPlacement:
     option = group.options[record.active_option_index]
     placement = GroupPlacement(record.active_option_index, option, tuple(record.passed_over))
-    placement.time = record.place_time
+    placement.time, placement.loans = record.place_time, _loans(record.loans)
     dead: dict[str, NodeInfo] = {}
     bundles, slots = [], []
     for index, (bundle, grant) in enumerate(zip(record.bundles, record.grants, strict=True)):
@@ -78,10 +93,28 @@ def _take_placement(state: ClusterState, group: Group, record: Record) -> GroupP
 
 def _replan(state: ClusterState, group: Group, move: PlannedMove) -> bool:
     """Reserve a stored move again. One of its nodes may have died just before the restart."""
-    slots = {b.bundle_index: Slot(b.node_id, tuple(b.devices)) for b in move.bundles}
     victims = [state.groups[id_] for id_ in move.evicted_group_ids if id_ in state.groups]
     # On a clock that is behind, a victim's repair may not be overdue after all.
     if not all(v.policy.preemptible or state.clock.now >= overdue_at(v) for v in victims):
         return False
-    proposal = Proposal(move.option_index, slots, tuple(move.passed_over), tuple(victims))
+    proposal = Proposal(move.option_index, _slots(move.bundles), tuple(move.passed_over))
+    proposal = proposal._replace(victims=tuple(victims), loans=_loans(move.loans))
     return transitions.plan_move(state, group, move.reason, proposal)
+
+
+def _reserve(state: ClusterState, group: Group, stored: Reservation) -> None:
+    if all(bundle.node_id in state.nodes for bundle in stored.bundles):
+        progress_time = min(stored.progress_time, state.clock.now)
+        transitions.reserve(
+            state, group, stored.option_index, _slots(stored.bundles), progress_time
+        )
+    else:
+        transitions.save(state, group)
+
+
+def _slots(bundles: Iterable[PlannedBundle]) -> dict[int, Slot]:
+    return {bundle.bundle_index: Slot(bundle.node_id, tuple(bundle.devices)) for bundle in bundles}
+
+
+def _loans(loans: Iterable[Loan]) -> tuple[LoanId, ...]:
+    return tuple((loan.lender_sequence, loan.lender_epoch) for loan in loans)

@@ -13,6 +13,7 @@
     problem     the input of one search, with its view of the nodes
     identical   lays out copies of one bundle over the topology
     mixed       places unlike bundles in a `draft`: greedily, then with `matching` or `exhaustive`
+    vacancy     the cluster if some occupants left; `layout` checks slots from elsewhere
     packing     chooses among the nodes and devices that fit, by the `profile` of past demand
 """
 

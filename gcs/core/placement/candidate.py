@@ -1,11 +1,11 @@
 """An option, with all else that a search for its placement must know."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.diagnosis import Diagnosis, diagnose
-from gcs.core.placement.node import Slot
+from gcs.core.placement.node import Footprint, Slot
 from gcs.core.placement.search import DEFAULT_BUDGET, Found, Search, search
 from gcs_common.model.requirements import Bundle, OptionSpec
 
@@ -19,8 +19,8 @@ class Candidate(NamedTuple):
     """For a repair, one entry for each bundle: the slot that it keeps, or None if it is lost."""
     own: Sequence[tuple[Bundle, Slot]] = ()
     """Taken bundles that would be given up for this placement."""
-    excluded: Collection[str] = ()
-    """The ids of nodes that take no new bundle."""
+    reserved: Sequence[Footprint] = ()
+    """What is kept for others, as far as it is free."""
 
     def missing(self) -> Sequence[Bundle]:
         """The bundles to be placed, in index order."""
@@ -44,14 +44,14 @@ class Candidate(NamedTuple):
             fixed=self.fixed,
             freed=[*self.own, *freed],
             empty=empty,
-            excluded=self.excluded,
+            reserved=self.reserved,
             budget=budget,
         )
 
     def diagnose(self, cluster: Cluster) -> Diagnosis:
         """Say why `search` finds nothing."""
         return diagnose(
-            cluster, self.option, fixed=self.fixed, freed=self.own, excluded=self.excluded
+            cluster, self.option, fixed=self.fixed, freed=self.own, reserved=self.reserved
         )
 
     def new_slots(self, found: Found) -> dict[int, Slot]:

@@ -39,7 +39,7 @@ class Cluster:
 
     def assume_free(self, node_id: str, free: Resources, devices: tuple[int, ...]) -> None:
         """Set what is free on a node, for a copy of a cluster that does not know its bundles."""
-        node = self._node(node_id)
+        node = self.node(node_id)
         left = dict.fromkeys(node.free, 0) | dict(free)
         self.table.put(
             self.catalog.rows[node_id], NodeCapacity(node_id, node.labels, left, devices)
@@ -57,27 +57,19 @@ class Cluster:
 
     def free(self, node_id: str) -> Resources:
         """What is free of each of the node's resources, zeros included."""
-        return tuple(self._node(node_id).free.items())
+        return tuple(self.node(node_id).free.items())
 
-    def stamp(self, node_id: str) -> object:
-        """Is the same object for as long as nothing is taken from the node or given back."""
-        return self._node(node_id)
+    def node(self, node_id: str, *, empty: bool = False) -> NodeCapacity:
+        """What is free on a node: the same object until something is taken or given back."""
+        return (self.blank if empty else self.table).nodes[self.catalog.rows[node_id]]
+
+    def is_usable(self, node_id: str) -> bool:
+        """Whether a node is in the cluster, and takes new bundles."""
+        return node_id in self and bool(self.table.usable[self.catalog.rows[node_id]])
 
     def free_devices(self, node_id: str) -> tuple[int, ...]:
         """What is free of each of the node's GPUs."""
-        return self._node(node_id).devices
-
-    def room(self, node_id: str) -> dict[str, int]:
-        """The most of each resource that one bundle could get on the node.
-
-        A bundle's resources fit exactly if no amount exceeds this, GPU included.
-        """
-        node = self._node(node_id)
-        return {**node.free, GPU: node.gpu_room()} if node.devices else node.free.copy()
-
-    def could_hold(self, node_id: str, option: OptionSpec) -> bool:
-        """Whether the node, usable or not, has the room and labels for some bundle of `option`."""
-        return any(map(self._node(node_id).holds, set(option.bundles)))
+        return self.node(node_id).devices
 
     def supply(self, bundle: Bundle, *, empty: bool = False) -> tuple[int, dict[str, int]]:
         """How many usable nodes could take the bundle, and what they have free of its resources.
@@ -134,6 +126,3 @@ class Cluster:
         self.table.set_node(row, node)
         self.blank.set_node(row, node)
         self.blank.sync()
-
-    def _node(self, node_id: str) -> NodeCapacity:
-        return self.table.nodes[self.catalog.rows[node_id]]

@@ -1,6 +1,6 @@
 """Says why an option does not fit, from the same arrays and counts that the search uses."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from gcs.core.placement.arrays import Mask
 from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.identical import measure
-from gcs.core.placement.node import Slot, merged
+from gcs.core.placement.node import Footprint, Slot, merged
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.placement.suggestions import suggest
 from gcs.core.slicing import run_to_end
@@ -38,10 +38,10 @@ def diagnose(
     fixed: Sequence[Slot | None] = (),
     freed: Iterable[tuple[Bundle, Slot]] = (),
     empty: bool = False,
-    excluded: Collection[str] = (),
+    reserved: Sequence[Footprint] = (),
 ) -> Diagnosis:
     """Explain a `NoFit` that `search` gave for the same arguments."""
-    problem = run_to_end(build_problem(cluster, option, fixed, freed, empty, excluded, budget=0))
+    problem = run_to_end(build_problem(cluster, option, fixed, freed, empty, reserved, budget=0))
     if not len(cluster) or not problem.wanted:
         return Diagnosis({}, "the cluster has no nodes" if problem.wanted else "", [])
     counts = dict(islice(problem.counts().items(), _EXAMINED))
@@ -103,7 +103,7 @@ class _Diagnoser:
             yield f"has no {name}", some, f"no{suitable} node has any {name}"
         away = "unreachable or draining"
         yield away, self._table.usable, f"every suitable node is {away}"
-        yield "set aside", problem.allowed, "every suitable node is set aside for now"
+        yield "reserved", problem.allowed, "every suitable node is reserved for a waiting group"
         ruled_out = "ruled out by the surviving bundles"
         yield ruled_out, problem.compatible(problem.allowed), f"every suitable node is {ruled_out}"
 

@@ -1,9 +1,11 @@
 """One node's free capacity, as a value."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from operator import le
 from typing import NamedTuple
 
-from gcs_common.model.quantities import GPU, UNIT
+from gcs_common.model.quantities import GPU, UNIT, Resources
 from gcs_common.model.requirements import Bundle, total_resources
 
 
@@ -12,6 +14,16 @@ class Slot(NamedTuple):
 
     node_id: str
     devices: tuple[int, ...] = ()
+
+
+class Footprint(NamedTuple):
+    """What some bundles need of one node, on whichever of its devices."""
+
+    node_id: str
+    amounts: Resources
+    """All but the GPUs."""
+    shares: tuple[int, ...]
+    """What they need of each of some GPUs, the largest first."""
 
 
 class NodeCapacity:
@@ -42,6 +54,50 @@ class NodeCapacity:
                     shares[device] += sign * min(units, UNIT)
                 left = tuple(shares)
         return NodeCapacity(self.id, self.labels, free, left)
+
+    def changed_by(self, held: Iterable[tuple[Bundle, Slot]], sign: int) -> "NodeCapacity":
+        """The node after some bundles have all come, or all gone."""
+        node = self
+        for bundle, slot in held:
+            node = node.changed(bundle, slot.devices, sign)
+        return node
+
+    def less(self, footprints: Iterable[Footprint]) -> "NodeCapacity":
+        """What is left once all that is free of some footprints is kept, on the emptiest GPUs."""
+        free, devices = self.free.copy(), list(self.devices)
+        for _, amounts, shares in footprints:
+            for name, units in amounts:
+                free[name] = max(0, free.get(name, 0) - units)
+            if shares:
+                emptiest = sorted(range(len(devices)), key=devices.__getitem__, reverse=True)
+                for device, share in zip(emptiest, shares, strict=False):
+                    devices[device] = max(0, devices[device] - share)
+                free[GPU] = sum(devices)
+        return NodeCapacity(self.id, self.labels, free, tuple(devices))
+
+    def covers(self, footprint: Footprint) -> bool:
+        """Whether all of a footprint is free."""
+        _, amounts, shares = footprint
+        if len(shares) > len(self.devices):
+            return False
+        has_devices = all(map(le, shares, sorted(self.devices, reverse=True)))
+        return has_devices and all(units <= self.free.get(name, 0) for name, units in amounts)
+
+    def copies(self, bundle: Bundle) -> int:
+        """How many of a bundle could be placed here."""
+        counts = []
+        for name, units in bundle.resources:
+            if name != GPU:
+                counts.append(self.free.get(name, 0) // units)
+            elif units < UNIT:
+                counts.append(sum(share // units for share in self.devices))
+            else:
+                counts.append(self.devices.count(UNIT) * UNIT // units)
+        return min(counts) if not bundle.selector or self.matches(bundle) else 0
+
+    def room(self) -> dict[str, int]:
+        """The most of each resource that one bundle could get, GPU included."""
+        return {**self.free, GPU: self.gpu_room()} if self.devices else self.free
 
     def is_sound(self) -> bool:
         """Whether nothing is overdrawn, and the devices account for every GPU that was taken."""
@@ -80,6 +136,23 @@ def amount(bundle: Bundle, resource: str) -> int:
         if name == resource:
             return units
     return 0
+
+
+def footprints(held: Iterable[tuple[Bundle, Slot]]) -> list[Footprint]:
+    """What some bundles take of each of their nodes."""
+    needs: defaultdict[str, tuple[Counter[str], Counter[int]]]
+    needs = defaultdict(lambda: (Counter(), Counter()))
+    for bundle, (node_id, devices) in held:
+        amounts, shares = needs[node_id]
+        for name, units in bundle.resources:
+            if name == GPU:
+                shares.update(dict.fromkeys(devices, min(units, UNIT)))
+            else:
+                amounts[name] += units
+    return [
+        Footprint(node_id, tuple(sorted(amounts.items())), tuple(sorted(shares.values())[::-1]))
+        for node_id, (amounts, shares) in needs.items()
+    ]
 
 
 def merged(counts: Mapping[Bundle, int]) -> Bundle:

@@ -1,6 +1,6 @@
 """The input of one search: the bundles to place, and its own view of the nodes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from gcs.core.placement.arrays import Ints, Mask, fold
 from gcs.core.placement.catalog import Domains
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.node import RELEASE, TAKE, Slot
+from gcs.core.placement.node import RELEASE, TAKE, Footprint, Slot
 from gcs.core.slicing import SLICE, Budget, Sliced
 from gcs_common.model.requirements import Bundle, OptionSpec, Strategy, total_resources
 from gcs_protos.v1.spec_pb2 import PACK, STRICT_PACK, STRICT_SPREAD
@@ -126,7 +126,7 @@ def build_problem(
     fixed: Sequence[Slot | None],
     freed: Iterable[tuple[Bundle, Slot]],
     empty: bool,
-    excluded: Collection[str],
+    reserved: Sequence[Footprint],
     budget: int,
 ) -> Sliced[Problem]:
     """Set up a problem from the arguments of `search`."""
@@ -139,9 +139,6 @@ def build_problem(
     cluster.table.sync()
     problem = Problem(cluster, option, fixed, empty, budget)
     rows = cluster.catalog.rows
-    if excluded:
-        problem.allowed = problem.allowed.copy()
-        problem.allowed[[rows[node_id] for node_id in excluded if node_id in rows]] = False
     if survivors := [rows[slot.node_id] for slot in fixed if slot and slot.node_id in rows]:
         problem.load = np.bincount(survivors, minlength=len(problem.allowed))
     if changes:
@@ -156,4 +153,23 @@ def build_problem(
                 table.sync()
                 yield
         table.sync()
+    if reserved and not empty:
+        _keep_off(problem, reserved, rows)
     return problem
+
+
+def _keep_off(problem: Problem, reserved: Sequence[Footprint], rows: Mapping[str, int]) -> None:
+    """Take reserved capacity out of a problem. Most such nodes are full, or wholly reserved."""
+    by_row: dict[int, list[Footprint]] = {}
+    for footprint in reserved:
+        if (row := rows.get(footprint.node_id)) is not None and row < len(problem.allowed):
+            by_row.setdefault(row, []).append(footprint)
+    problem.allowed = problem.allowed.copy()
+    for row, kept in by_row.items():
+        if any(map((node := problem.table.nodes[row]).holds, problem.wanted)):
+            if any(map((rest := node.less(kept)).holds, problem.wanted)):
+                problem.detach()
+                problem.table.put(row, rest)
+            else:
+                problem.allowed[row] = False
+    problem.table.sync()

@@ -1,6 +1,6 @@
 """Finds a placement for one option, in slices."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
@@ -8,7 +8,7 @@ from gcs.core.placement.cluster import Cluster
 from gcs.core.placement.draft import RowSlot
 from gcs.core.placement.identical import lay_out
 from gcs.core.placement.mixed import MixedSearch
-from gcs.core.placement.node import Slot, amount
+from gcs.core.placement.node import Footprint, Slot, amount
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.slicing import OutOfSteps, Sliced
 from gcs_common.model.labels import POOL
@@ -46,7 +46,7 @@ def search(
     fixed: Sequence[Slot | None] = (),
     freed: Iterable[tuple[Bundle, Slot]] = (),
     empty: bool = False,
-    excluded: Collection[str] = (),
+    reserved: Sequence[Footprint] = (),
     budget: int = DEFAULT_BUDGET,
 ) -> Search:
     """Look for a placement, yielding every few milliseconds of work. An ordinary one never yields.
@@ -57,17 +57,17 @@ def search(
     fixed: for a repair, one entry for each bundle: its slot, already taken, or None if it is lost.
     freed: taken bundles to count as free.
     empty: count every node as usable and as holding nothing but `fixed`.
-    excluded: ids of nodes that take no new bundle.
+    reserved: what is kept for others, as far as it is free.
     budget: the steps, of a few microseconds, after which a hard case is `Undecided`.
     """
     fixed = tuple(fixed)
     if POOL not in cluster.catalog.labels:
-        problem = yield from build_problem(cluster, option, fixed, freed, empty, excluded, budget)
+        problem = yield from build_problem(cluster, option, fixed, freed, empty, reserved, budget)
         return (yield from _solve(problem))
     outcome: Outcome = NoFit()
     freed = list(freed)
     for pool in cluster.catalog.pools(slot.node_id for slot in fixed if slot):
-        problem = yield from build_problem(cluster, option, fixed, freed, empty, excluded, budget)
+        problem = yield from build_problem(cluster, option, fixed, freed, empty, reserved, budget)
         problem.allowed = problem.allowed & cluster.catalog.in_pool(pool)[: len(problem.allowed)]
         match (yield from _solve(problem)):
             case Found() as found:

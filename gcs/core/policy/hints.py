@@ -3,20 +3,17 @@
 A search sees all of the new nodes, and may give one group the room that was bought for another.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from gcs.core.placement import Candidate, Cluster, Found, Slot
+from gcs.core.placement.layout import is_laid_out
 from gcs.core.placement.node import amount
-from gcs.core.placement.problem import effective_strategies
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group
 from gcs.core.state.placement import Held, unzip
-from gcs_common.model.labels import NODE_ID, POOL
 from gcs_common.model.quantities import GPU, UNIT
-from gcs_common.model.requirements import Bundle, OptionSpec
+from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.autoscaler_report_pb2 import IntendedBundle
-from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 
 def hinted(state: ClusterState, group: Group, candidate: Candidate) -> Found | None:
@@ -36,9 +33,10 @@ def _check(
     wanted = [index for index, slot in enumerate(slots) if slot is None]
     if len(wanted) != len(entries):
         return None
+    reserved = {footprint.node_id for footprint in candidate.reserved}
     for index, entry in zip(wanted, entries, strict=True):
         node = state.nodes.get(entry.node_id) or state.instances.get(entry.instance_id)
-        if node is None or node.id in candidate.excluded:
+        if node is None or node.id in reserved:
             return None
         gpus = node.total.get(GPU, 0) // UNIT
         needed = -(-amount(option.bundles[index], GPU) // UNIT)
@@ -46,28 +44,10 @@ def _check(
             return None
         slots[index] = Slot(node.id, tuple(entry.devices))
     filled = tuple(slot for slot in slots if slot and slot.node_id in state.nodes)
-    labels = [{**state.nodes[slot.node_id].labels, NODE_ID: slot.node_id} for slot in filled]
-    if len(filled) < len(slots) or not _is_laid_out(option, labels):
+    if len(filled) < len(slots) or not is_laid_out(state.capacity, option, filled):
         return None
     new = [(option.bundles[index], filled[index]) for index in wanted]
     return Found(filled) if _has_room(state.capacity, new, candidate.own) else None
-
-
-def _is_laid_out(option: OptionSpec, labels: list[dict[str, str]]) -> bool:
-    """Whether bundles on nodes with these labels keep to one pool and to the strict strategies."""
-    levels = [POOL, *(level.label for level in option.topology), NODE_ID]
-    if any(label not in node for label in levels[1:] for node in labels):
-        return False
-    paths = [tuple(map(node.get, levels)) for node in labels]
-    for depth, strategy in enumerate([STRICT_PACK, *effective_strategies(option)]):
-        children = defaultdict(list)
-        for path in paths:
-            children[path[:depth]].append(path[depth])
-        for values in children.values():
-            allowed = {STRICT_PACK: 1, STRICT_SPREAD: len(values)}.get(strategy)
-            if allowed and len(set(values)) != allowed:
-                return False
-    return True
 
 
 def _has_room(cluster: Cluster, new: Held, own: Sequence[tuple[Bundle, Slot]]) -> bool:

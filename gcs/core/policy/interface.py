@@ -1,12 +1,11 @@
 """The decisions that a scheduling policy makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from gcs.core.placement import Candidate
-from gcs.core.state.group import Group, PendingRequest, Position, RequestKind
-from gcs.core.state.node import NodeInfo
+from gcs.core.state.group import Group, Leaver, PendingRequest, Position, RequestKind
 
 
 class SchedulingPolicy(ABC):
@@ -29,21 +28,30 @@ class SchedulingPolicy(ABC):
         return self.sort_key(first) < self.sort_key(second)
 
     @abstractmethod
-    def admit(self, request: PendingRequest, candidate: Candidate) -> Candidate:
-        """Narrow a candidate to the nodes that the request may have."""
+    def outranks(self, group: Group, other: Group) -> bool:
+        """Whether one group goes before another for more than having come first."""
 
     @abstractmethod
-    def admits(self, request: PendingRequest, node: NodeInfo, resources: Iterable[str]) -> bool:
-        """False only if `admit` would keep a bundle of these resources off a node."""
+    def admit(
+        self, request: PendingRequest, candidate: Candidate, delay: float = 0
+    ) -> list[Candidate]:
+        """The forms of a candidate that a request may have, each wider than the one before.
+
+        `delay` is the most seconds from now at which it would start.
+        """
+
+    @abstractmethod
+    def could_evict(self, group: Group, victim: Group) -> bool:
+        """Whether one group may take another's place, once that has had its `min_runtime`."""
 
     @abstractmethod
     def may_evict(self, group: Group, victim: Group) -> bool:
-        """Whether one group may take another's place."""
+        """Whether one group may take another's place now."""
 
     @abstractmethod
     def may_evict_any(self, group: Group) -> bool:
         """False only if `victims` would be empty. This is asked often, and must be quick."""
 
     @abstractmethod
-    def victims(self, group: Group) -> Iterator[Group]:
-        """The groups that one may evict, those that should go first at the front."""
+    def victims(self, group: Group) -> Iterator[Leaver]:
+        """What a group may evict, in order of level and then of cost."""

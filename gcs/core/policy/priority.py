@@ -1,14 +1,13 @@
 """The default policy: one queue, by priority and then by creation."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 
 from gcs.core.placement import Candidate
+from gcs.core.policy import backfill
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, PendingRequest, Position, RequestKind
-from gcs.core.state.node import NodeInfo
-from gcs.core.state.reservations import Reservation
-from gcs_common.model.requirements import OptionSpec
+from gcs.core.state.group import Group, Leaver, PendingRequest, Position, RequestKind
 
 
 class PriorityPolicy(SchedulingPolicy):
@@ -24,49 +23,51 @@ class PriorityPolicy(SchedulingPolicy):
     def sort_key(self, position: Position) -> tuple[float, ...]:
         return position.order
 
-    def admit(self, request: PendingRequest, candidate: Candidate) -> Candidate:
-        if not self._state.reservations.starving:
-            return candidate
-        ahead = self._reserved_ahead(request, resources_of(candidate.option))
-        return candidate._replace(excluded={node.id for r in ahead for node in r.nodes})
+    def outranks(self, group: Group, other: Group) -> bool:
+        return group.policy.priority > other.policy.priority
 
-    def admits(self, request: PendingRequest, node: NodeInfo, resources: Iterable[str]) -> bool:
-        return not any(node in r.nodes for r in self._reserved_ahead(request, resources))
+    def admit(
+        self, request: PendingRequest, candidate: Candidate, delay: float = 0
+    ) -> list[Candidate]:
+        if not self._state.reservations.waiting:
+            return [candidate]
+        return backfill.admit(self._state, self, request, candidate, delay)
+
+    def could_evict(self, group: Group, victim: Group) -> bool:
+        if not victim.policy.preemptible:
+            return False
+        if (evictor := victim.cache.evictor) and not self.outranks(group, evictor):
+            return False
+        return self.outranks(group, victim) or backfill.has_borrowed(self._state, victim, group)
 
     def may_evict(self, group: Group, victim: Group) -> bool:
-        outranks = group.policy.priority > victim.policy.priority
-        return outranks and victim.policy.preemptible and not victim.cache.evictor
+        is_safe = self._state.clock.now < self._state.safe_until(victim)
+        return not is_safe and self.could_evict(group, victim)
 
     def may_evict_any(self, group: Group) -> bool:
-        priorities = self._state.preemptible
-        return bool(priorities) and group.policy.priority > min(priorities)
+        if not (priorities := self._state.preemptible):
+            return False
+        return group.policy.priority > min(priorities) or bool(group.status.reservation)
 
-    def victims(self, group: Group) -> Iterator[Group]:
-        """Lowest priority first, then the latest placed, which have the least work to lose.
-
-        Each is followed by its like on the same nodes, since a large bundle needs them all gone.
-        """
-        state, seen = self._state, set[Group]()
+    def victims(self, group: Group) -> Iterator[Leaver]:
+        state = self._state
+        for mover in list(state.reservations.moving):
+            move = mover.status.move
+            if move and move.victims and self.outranks(group, mover):
+                yield Leaver(mover, (-math.inf,), 1, claim=True)
         for priority in sorted(p for p in state.preemptible if p < group.policy.priority):
-            visited: set[NodeInfo] = set()
-            for latest in reversed(list(state.preemptible.get(priority, ()))):
-                nodes = [node for node in latest.nodes if node not in visited and node.usable]
-                visited.update(nodes)
-                for mate in [mate for node in nodes for mate in reversed(state.residents[node])]:
-                    is_next = mate not in seen and mate.policy.priority == priority
-                    if is_next and self.may_evict(group, mate):
-                        seen.add(mate)
-                        yield mate
+            for _, peers in sorted(state.preemptible.get(priority, {}).items()):
+                for victim in reversed(list(peers)):
+                    if victim.status.placement and self.may_evict(group, victim):
+                        yield self._price(victim)
+        if reservation := state.reservations.waiting.get(group):
+            nearby = {g: None for node in reservation.nodes for g in state.residents.get(node, ())}
+            equals = (g for g in nearby if not self.outranks(group, g) and self.may_evict(group, g))
+            yield from sorted(map(self._price, equals), key=lambda leaver: leaver.cost)
 
-    def _reserved_ahead(
-        self, request: PendingRequest, resources: Iterable[str]
-    ) -> Iterator[Reservation]:
-        for owner, reservation in self._state.reservations.starving.items():
-            is_ahead = self.precedes(self.position(owner), request.position)
-            if is_ahead and not reservation.closed.isdisjoint(resources):
-                yield reservation
-
-
-def resources_of(option: OptionSpec) -> frozenset[str]:
-    """The names of all that an option asks for."""
-    return frozenset(name for bundle in set(option.bundles) for name, _ in bundle.resources)
+    def _price(self, victim: Group) -> Leaver:
+        """The least work is the smallest. Then come fewer groups, lower ones, and later ones."""
+        assert victim.status.placement
+        priority, age = victim.policy.priority, self._state.clock.now - victim.status.placement.time
+        cost = (victim.cache.size << 128) + (priority + 2**32 << 64) + int(age * 1000)
+        return Leaver(victim, (priority,), cost)

@@ -1,5 +1,7 @@
 """Runs scheduling attempts, so that a long one neither holds up the rest nor loses to them."""
 
+import math
+
 from gcs.core.placement import DEFAULT_BUDGET
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.classes import EquivalenceClass
@@ -71,7 +73,7 @@ class Attempts:
     def retry_later(self, waiting: EquivalenceClass) -> None:
         """Have a class whose search was undecided attempted again, a few times at most."""
         clock = self._state.clock
-        if waiting.retries < _RETRIES and waiting not in clock:
+        if waiting.retries < _RETRIES and clock.due(waiting) == math.inf:
             delay = self._state.settings.search_retry * 2**waiting.retries
             clock.set(waiting, clock.now + delay, self._retry)
 

@@ -23,9 +23,10 @@ class EquivalenceClass:
 def class_key(request: PendingRequest) -> Hashable:
     """What the requests of one class have in common."""
     group = request.group
-    if request.kind is RequestKind.NEW and not request.moving:
-        return request.position.queue, group.policy.priority, group.options, request.allowed
-    return group
+    if request.kind is not RequestKind.NEW or request.moving or request.reserving:
+        return group
+    terms = group.policy.priority, group.policy.preemptible, group.expires_at(0)
+    return request.position.queue, terms, group.options, request.allowed
 
 
 class ClassesByNode:

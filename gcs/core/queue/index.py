@@ -25,10 +25,8 @@ from gcs_common.model.requirements import Bundle, OptionSpec
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 
 Amounts: TypeAlias = Sequence[int]
-Room: TypeAlias = Callable[
-    [NodeInfo, PendingRequest | None, tuple[str, ...]], Mapping[str, int] | None
-]
-"""The most that one bundle of these resources could get on a node, for this request or for any."""
+Room: TypeAlias = Callable[[NodeInfo, PendingRequest | None], Mapping[str, int] | None]
+"""The most that one bundle could get on a node, for this request or for any."""
 Supply: TypeAlias = Callable[[Bundle], tuple[int, Mapping[str, int]]]
 """How many nodes could hold a bundle, and how much they have between them."""
 
@@ -272,7 +270,7 @@ class Sweep:
 
     def measure(self, node: NodeInfo, request: PendingRequest | None, bucket: Bucket) -> Amounts:
         """The node's room, in the columns of a bucket."""
-        room = self.room(node, request, bucket.names) if node.alive else None
+        room = self.room(node, request) if node.alive else None
         return [-1 if room is None else room.get(name, 0) for name in bucket.names]
 
 

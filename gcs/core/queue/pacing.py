@@ -48,6 +48,10 @@ class Pacing:
         self._spent += steps
         self._backlog += steps * backlog
 
+    def charge_reservations(self, count: int) -> None:
+        """Count the reservations that have looked at a node."""
+        self._spent += _GROUP_STEPS * count
+
     def charge_commit(self, proposal: Proposal) -> None:
         """Count the bundles of a placement."""
         self._spent += _BUNDLE_STEPS * len(proposal.slots)

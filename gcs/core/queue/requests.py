@@ -37,13 +37,14 @@ def request_of(
     elif drained := state.drained_nodes(group):
         kind, allowed, ready = RequestKind.DRAIN, allowed_options(group, now), True
         fixed = _without(placement, drained) if group.divisible else ()
-    elif group.policy.upgrade and placement.option_index:
+    elif group.policy.upgrade and placement.option_index and not status.notice:
         kind, ready = RequestKind.UPGRADE, now >= status.next_upgrade_time
         allowed = tuple(i for i in allowed_options(group, now) if i < placement.option_index)
     else:
         return None
     position = policy.position(group, kind)
-    return PendingRequest(group, kind, position, allowed, fixed, ready, moving=bool(move))
+    moving, reserving = bool(move), bool(status.reservation)
+    return PendingRequest(group, kind, position, allowed, fixed, ready, moving, reserving)
 
 
 def change_times(state: ClusterState, request: PendingRequest) -> Iterator[float]:

@@ -1,148 +1,158 @@
-"""Reserves nodes for a waiting group that keeps being overtaken.
+"""Decides which waiting groups get a reservation, and when.
 
-A group is starving if it would fit but for later groups that were placed while it waited. One that
-is kept out by anything else gains nothing from a reservation, and so blocks nobody. These
-reservations are not stored: after a restart they form again.
+The groups at the front of the queue get one once they have waited `starvation_after`. Those further
+back get one once they have been overtaken. Behind many reservations, a group gets one only if no
+earlier group is in its way, so that those which wait for older work cannot use up the table.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
 from itertools import islice
 
+from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
-from gcs.core.policy.preemption import fewest_leavers
-from gcs.core.policy.priority import resources_of
+from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
-from gcs.core.slicing import Runner, Sliced, run_while
-from gcs.core.state.candidates import candidates_of
+from gcs.core.queue.tracker import Tracker, may_reserve
+from gcs.core.slicing import UNFINISHED, Budget, Sliced
+from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, PendingRequest, Position, RequestKind
-from gcs.core.state.reservations import Purpose, Reservation
+from gcs.core.state.group import Group, PendingRequest, Position
+from gcs.core.state.node import NodeInfo
 
-_RESERVATIONS = 16
-_GROUPS_PER_ROUND = 16
-_OVERTAKERS = 20_000
+_FRONT = 16
+_RESERVATIONS = 128
+_OVERTAKERS = 256
 _REST = 0.03
-"""Seconds of rest for each slice of a round, so that rounds take a tenth of the time at most."""
-
-
-@dataclass
-class _Progress:
-    epoch: int
-    blockers: list[Group]
-    """The overtakers that have yet to leave."""
-    time: float
+"""Seconds of rest for each slice of planning, so that it takes a tenth of the time at most."""
 
 
 class Starvation:
-    """Looks for starving groups now and then, for as long as groups are being overtaken."""
+    """Looks over the queue now and then, and has each group that is due reserve at its attempt."""
 
     def __init__(
-        self,
-        state: ClusterState,
-        policy: SchedulingPolicy,
-        queue: SchedulingQueue,
-        background: Runner,
+        self, state: ClusterState, policy: SchedulingPolicy, queue: SchedulingQueue
     ) -> None:
         self._state, self._policy, self._queue = state, policy, queue
-        self._background = background
-        self._progress: dict[Group, _Progress] = {}
-        self._given_up: dict[Group, float] = {}
-        self._round_due = self._overtaken = False
+        self.trackers: dict[Group, Tracker] = {}
+        self._version = 1
+        """Grows with each change that could help a group for which no reservation was found."""
+        self._usability_changes = 0
+        self._rest_until = 0.0
         self._last_visited: Position | None = None
 
     def note_overtaking(self) -> None:
         """A group was placed while an earlier one waits."""
-        self._overtaken = True
-        self._schedule_round(0)
+        self._note_change()
 
-    def reconcile(self, group: Group) -> None:
-        """End a group's reservation if it no longer waits as it did."""
-        progress = self._progress.get(group)
-        if progress and (progress.epoch != group.status.epoch or not _may_starve(group)):
-            self._drop(group)
-
-    def _schedule_round(self, rest: float) -> None:
-        if not self._round_due:
-            self._round_due = True
-            clock = self._state.clock
-            when = clock.now + max(rest, _REST, self._state.settings.starvation_after / 4)
-            clock.set(self, when, lambda _: self._background.append(self._round()))
-
-    def _round(self) -> Sliced[None]:
-        """Visit the front of the queue, and a stretch of it that moves on each time."""
-        state, self._overtaken = self._state, False
-        front = self._queue.unschedulable.feasible(None, _GROUPS_PER_ROUND)
-        visited = filter(None, [self._last_visited, *(request.position for request in front)])
-        stretch = self._queue.unschedulable.feasible(max(visited, default=None), _GROUPS_PER_ROUND)
-        self._last_visited = stretch[-1].position if len(stretch) == _GROUPS_PER_ROUND else None
-        self._check_progress()
-        too_early, slices = False, 0
-        for group in [request.group for request in front + stretch]:
-            request = group.cache.request
-            if not (request and _may_starve(group)) or group in self._progress:
-                continue
-            if len(self._progress) >= _RESERVATIONS:
-                break
-            since = max(group.status.waiting_since, self._given_up.get(group, 0))
-            if state.clock.now < since + state.settings.starvation_after:
-                too_early = True
-            elif any(self._overtakers(request, max(since, group.cache.starvation_checked))):
-                group.cache.starvation_checked = state.clock.now
-                for _ in run_while(request.is_current, self._reserve(request, since)):
-                    slices += 1
-                    yield
-        self._round_due = False
-        if self._overtaken or too_early or self._progress:
-            self._schedule_round(slices * _REST)
-
-    def _overtakers(self, request: PendingRequest, since: float) -> Iterator[Group]:
-        """Latest first: in a stream of short groups, the old ones are those that will not leave."""
-        for other in islice(reversed(self._state.placed), _OVERTAKERS):
-            if not other.status.placement or other.status.placement.time < since:
-                return
-            if self._policy.precedes(request.position, self._policy.position(other)):
-                yield other
-
-    def _reserve(self, request: PendingRequest, since: float) -> Sliced[None]:
+    def reserve(self, request: PendingRequest, is_first_attempt: bool) -> Sliced[None]:
+        """After a failed attempt, reserve the nodes that will be ready first, if that is due."""
         state, group = self._state, request.group
-        overtakers = dict.fromkeys(self._overtakers(request, since))
-        for candidate in candidates_of(state, request):
-            admitted = self._policy.admit(request, candidate)
-            found = yield from fewest_leavers(
-                state, group, admitted, overtakers, overtakers.__contains__
-            )
-            if found and found.victims:
-                group.cache.starvation_checked = 0
-                node_ids = [slot.node_id for slot in found.slots.values()]
-                nodes = dict.fromkeys(filter(None, map(state.nodes.get, node_ids)))
-                closed = resources_of(candidate.option)
-                state.reservations.add(Reservation(group, Purpose.STARVATION, nodes, closed=closed))
-                progress = _Progress(group.status.epoch, list(found.victims), state.clock.now)
-                self._progress[group] = progress
+        is_due, group.cache.plan_due = group.cache.plan_due, False
+        has_planned = group in self.trackers or group.cache.planned_version == self._version
+        if not may_reserve(request) or (has_planned and not is_due):
+            return
+        # A group that has waited long under another request must not leave a gap for later ones.
+        is_overdue = is_first_attempt and state.clock.now >= self._starving_at(group)
+        if not (is_due or (is_overdue and self._queue.count_before(request.position) < _FRONT)):
+            self._schedule_round(self._starving_at(group))
+            return
+        group.cache.planned_version = self._version
+        ahead = sum(
+            self._policy.precedes(self._policy.position(g), request.position) for g in self.trackers
+        )
+        planning = Forecast(state, self._policy, request).soonest(behind_only=ahead >= _FRONT)
+        while (plan := Budget().run(planning, slices=1)) is UNFINISHED:
+            self._rest_until = max(self._rest_until, state.clock.now) + _REST
+            yield
+        tracker = self.trackers.get(group) or Tracker(state, self._policy, group)
+        if tracker.adopt(plan if isinstance(plan, Departures) else None):
+            self.trackers[group] = tracker
+            self._drop_excess()
+
+    def reconcile(self, group: Group) -> float:
+        """Bring a group's reservation up to date. Returns when it would lapse."""
+        tracker = self.trackers.get(group)
+        if tracker is None and group.status.reservation:  # It was stored by an earlier daemon.
+            tracker = self.trackers[group] = Tracker(self._state, self._policy, group)
+        lapses_at = tracker.reconcile() if tracker else math.inf
+        if tracker and not group.status.reservation:
+            del self.trackers[group]
+            self._note_change()
+            if not (group.cache.request or group.status.placement):
+                self._round()  # What it kept goes to the next that waits, before any later one.
+        elif tracker and tracker.needs_plan:
+            self._plan_at_attempt(group)
+        return lapses_at
+
+    def node_changed(self, node: NodeInfo) -> int:
+        """Reconsider each reservation in the light of a node. Returns how many there are."""
+        if self._usability_changes != self._state.usability_changes:
+            self._usability_changes = self._state.usability_changes
+            self._note_change()
+        for group, tracker in self.trackers.items():
+            tracker.node_changed(node)
+            if tracker.needs_plan:
+                self._plan_at_attempt(group)
+            elif tracker.could_improve:
+                self._schedule_round()
+        return len(self.trackers)
+
+    def _round(self) -> None:
+        """Visit the front of the queue, and a stretch of it that moves on each time."""
+        state, feasible = self._state, self._queue.unschedulable.feasible
+        self._rest_until = max(
+            self._rest_until, state.clock.now + state.settings.starvation_after / 10
+        )
+        front = feasible(None, _FRONT)
+        visited = filter(None, [self._last_visited, *(request.position for request in front)])
+        stretch = feasible(max(visited, default=None), _FRONT) if len(front) == _FRONT else []
+        self._last_visited = stretch[-1].position if len(stretch) == _FRONT else None
+        for group, tracker in self.trackers.items():
+            if tracker.could_improve:
+                self._plan_at_attempt(group)
+        for number, request in enumerate(front + stretch):
+            group = request.group
+            if group in self.trackers or group.cache.planned_version == self._version:
+                continue
+            if state.clock.now < self._starving_at(group):
+                self._schedule_round(self._starving_at(group))
+            elif may_reserve(request) and (number < _FRONT or self._was_overtaken(request)):
+                self._plan_at_attempt(group)
+
+    def _plan_at_attempt(self, group: Group) -> None:
+        if (request := group.cache.request) and request.ready:
+            group.cache.plan_due = True
+            self._queue.active.add(request)
+
+    def _note_change(self) -> None:
+        self._version += 1
+        if self._queue.class_of:
+            self._schedule_round()
+
+    def _schedule_round(self, not_before: float = 0) -> None:
+        clock = self._state.clock
+        when = max(not_before, self._rest_until, clock.now + _REST)
+        if when < clock.due(self):
+            clock.set(self, when, Starvation._round)
+
+    def _starving_at(self, group: Group) -> float:
+        since = max(group.status.waiting_since, group.status.lapse_time)
+        return since + self._state.settings.starvation_after
+
+    def _was_overtaken(self, request: PendingRequest) -> bool:
+        """Whether a later group has been placed, during its wait, on a node that it could use."""
+        state, policy, group = self._state, self._policy, request.group
+        kinds = {bundle for index in request.allowed for bundle in group.options[index].bundles}
+        for other in islice(reversed(state.placed), _OVERTAKERS):
+            if other.status.placement and other.status.placement.time < group.status.waiting_since:
                 break
-        yield
+            if policy.precedes(request.position, policy.position(other)):
+                nodes = (state.capacity.node(n.id, empty=True) for n in other.nodes if n.alive)
+                if request.fixed or any(node.holds(bundle) for node in nodes for bundle in kinds):
+                    return True
+        return False
 
-    def _check_progress(self) -> None:
-        state, now = self._state, self._state.clock.now
-        self._given_up = {g: time for g, time in self._given_up.items() if g.cache.request}
-        for group, progress in list(self._progress.items()):
-            nodes = state.reservations.starving[group].nodes
-            blockers = [b for b in progress.blockers if any(node in nodes for node in b.nodes)]
-            if len(blockers) < len(progress.blockers):
-                progress.blockers, progress.time = blockers, now
-            if not blockers or not all(node.usable for node in nodes):
-                self._drop(group)
-            elif now >= progress.time + state.settings.hold_timeout:
-                self._drop(group)
-                self._given_up[group] = now
-
-    def _drop(self, group: Group) -> None:
-        del self._progress[group]
-        if group in self._state.reservations.starving:
-            self._state.offer(self._state.reservations.drop(group))
-
-
-def _may_starve(group: Group) -> bool:
-    request = group.cache.request
-    return request is not None and request.kind is not RequestKind.UPGRADE and not request.moving
+    def _drop_excess(self) -> None:
+        if len(waiting := self._state.reservations.waiting) > _RESERVATIONS:
+            last = max(waiting, key=lambda g: self._policy.sort_key(self._policy.position(g)))
+            transitions.drop_reservation(self._state, last)

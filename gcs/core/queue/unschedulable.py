@@ -1,11 +1,13 @@
 """The classes whose attempt failed, indexed so that each is activated only by what could help."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import nsmallest
 
+from gcs.core.placement.node import RELEASE, Slot
+from gcs.core.policy.backfill import binding
 from gcs.core.policy.interface import SchedulingPolicy
-from gcs.core.policy.preemption import is_rival, room_after
+from gcs.core.policy.preemption import is_rival
 from gcs.core.queue.active import ActiveQueue
 from gcs.core.queue.classes import ClassesByNode, EquivalenceClass
 from gcs.core.queue.index import (
@@ -21,6 +23,7 @@ from gcs.core.state.candidates import candidates_of
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, Position
 from gcs.core.state.node import NodeInfo
+from gcs_common.model.requirements import Bundle
 
 
 class Unschedulable:
@@ -31,15 +34,20 @@ class Unschedulable:
         self._rows: dict[EquivalenceClass, tuple[NeedIndex, PendingRequest, tuple[Need, ...]]] = {}
         self._owners = ClassesByNode()
         """Where each holds or has reserved something, which it could add to what is freed there."""
-        self._feasible, self._infeasible, self._overdue = NeedIndex(), NeedIndex(), NeedIndex()
+        self._infeasible = NeedIndex()
         self._supply_when_empty = partial(state.capacity.supply, empty=True)
-        self._when_freed = (
-            Sweep(self._feasible, self._free_room, state.capacity.supply),
-            Sweep(self._feasible, self._room_after_eviction),
-            Sweep(self._overdue, partial(self._room_after_eviction, overdue=True)),
-        )
         self._when_joined = Sweep(
             self._infeasible, lambda node, *_: node.total, self._supply_when_empty
+        )
+        # In a sweep, no request may have more room than one before it. Those that may use reserved
+        # capacity, or evict their rivals, therefore have indexes of their own.
+        self._plain, self._borrowing, self._overdue = NeedIndex(), NeedIndex(), NeedIndex()
+        self._when_freed = (
+            Sweep(self._plain, self._room, state.capacity.supply),
+            Sweep(self._plain, self._room_after_eviction),
+            Sweep(self._borrowing, partial(self._room, borrows=True), state.capacity.supply),
+            Sweep(self._borrowing, partial(self._room_after_eviction, borrows=True)),
+            Sweep(self._overdue, partial(self._room_after_eviction, borrows=True, overdue=True)),
         )
 
     def reindex(self, waiting: EquivalenceClass) -> None:
@@ -52,7 +60,8 @@ class Unschedulable:
             self._owners.link(waiting, ())
             return
         request = waiting.requests[0]
-        index = self._overdue if request.overdue else self._feasible
+        may_borrow = request.group.policy.preemptible or request.group.policy.time_limit
+        index = self._overdue if request.overdue else self._borrowing if may_borrow else self._plain
         index = self._infeasible if waiting.infeasible else index
         homes = self._homes(request.group)
         needs = tuple(dict.fromkeys(self._needs(request, waiting.infeasible, homes)))
@@ -84,12 +93,13 @@ class Unschedulable:
     def feasible(self, after: Position | None, count: int) -> list[PendingRequest]:
         """The first requests of a few feasible classes, from the front or after a position."""
         start = just_after(after) if after else Position("", ())
-        buckets = (*self._feasible.buckets.values(), *self._overdue.buckets.values())
+        indexes = (self._plain, self._borrowing, self._overdue)
+        buckets = (bucket for index in indexes for bucket in index.buckets.values())
         found = {r.group: r for bucket in buckets for r in bucket.requests(start, count)}
         return nsmallest(count, found.values(), key=position_of)
 
     def _homes(self, group: Group) -> tuple[NodeInfo, ...]:
-        reservation = self._state.reservations.of(group) if group.status.move else None
+        reservation = self._state.reservations.of(group)
         return tuple(dict.fromkeys([*group.nodes, *(reservation.nodes if reservation else ())]))
 
     def _needs(
@@ -102,24 +112,35 @@ class Unschedulable:
         # What is short on free capacity need not be what is short once others have left.
         alone = not homes and not self._policy.may_evict_any(request.group)
         for candidate in candidates_of(self._state, request):
-            needs = needs_of(candidate.option, candidate.missing(), homes if candidate.own else ())
+            gains = candidate.own or request.reserving
+            needs = needs_of(candidate.option, candidate.missing(), homes if gains else ())
             yield from scarcest(needs, self._state.capacity.supply) if alone else needs
 
-    def _free_room(
-        self, node: NodeInfo, request: PendingRequest | None, names: tuple[str, ...]
+    def _room(
+        self,
+        node: NodeInfo,
+        request: PendingRequest | None,
+        borrows: bool = False,
+        freed: Iterable[tuple[Bundle, Slot]] = (),
     ) -> Mapping[str, int] | None:
-        return self._state.capacity.room(node.id) if self._is_open(node, request, names) else None
+        if not node.usable:
+            return None
+        capacity = self._state.capacity.node(node.id).changed_by(freed, RELEASE)
+        if request and not borrows and (waiting := self._state.reservations.waiting_on(node)):
+            binds = binding(self._policy, request, waiting)
+            capacity = capacity.less(reservation.footprints[node] for reservation in binds)
+        return capacity.room()
 
     def _room_after_eviction(
         self,
         node: NodeInfo,
         request: PendingRequest | None,
-        names: tuple[str, ...],
+        borrows: bool = False,
         overdue: bool = False,
     ) -> Mapping[str, int] | None:
         state, policy = self._state, self._policy
         may_evict = policy.may_evict_any(request.group) if request else bool(state.preemptible)
-        if not ((overdue or may_evict) and self._is_open(node, request, names)):
+        if not (overdue or may_evict):
             return None
 
         def leaves(other: Group) -> bool:
@@ -127,9 +148,10 @@ class Unschedulable:
                 return is_rival(policy, request, other) or policy.may_evict(request.group, other)
             return other.policy.preemptible or (overdue and other.cache.request is not None)
 
-        return room_after(state, node, leaves)
-
-    def _is_open(
-        self, node: NodeInfo, request: PendingRequest | None, names: tuple[str, ...]
-    ) -> bool:
-        return node.usable and (request is None or self._policy.admits(request, node, names))
+        freed = [
+            pair for other in filter(leaves, state.residents[node]) for pair in other.held_on(node)
+        ]
+        for mover in state.reservations.groups_on(node):
+            if claim := state.reservations.moving.get(mover):
+                freed += [pair for pair in claim.taken if pair[1].node_id == node.id]
+        return self._room(node, request, borrows, freed)

@@ -1,5 +1,6 @@
 """The scheduler's idea of the time, and what is to happen later."""
 
+import math
 from collections.abc import Callable, Hashable
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -18,9 +19,6 @@ class Clock:
         self._heap: list[_Timer] = []
         self._serials = count()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._timers
-
     def set(self, key: Key, when: float, action: Callable[[Key], None]) -> None:
         """Call `action(key)` at `when`, in place of whatever was set for the key."""
         timer = self._timers[key] = (when, next(self._serials), key, action)
@@ -29,6 +27,10 @@ class Clock:
         if len(self._heap) > 2 * len(self._timers) + 64:
             self._heap = list(self._timers.values())
             heapify(self._heap)
+
+    def due(self, key: Hashable) -> float:
+        """When the key's timer fires, which without one is never."""
+        return timer[0] if (timer := self._timers.get(key)) else math.inf
 
     def cancel(self, key: Hashable) -> None:
         """Forget the key's timer, if it has one."""

@@ -40,8 +40,8 @@ class ClusterState:
         """The named groups, by namespace and name."""
         self.placed: dict[Group, None] = {}
         """The groups that hold bundles, the one that was last assigned some at the end."""
-        self.preemptible: dict[int, dict[Group, None]] = {}
-        """Those of them that may be evicted, by priority."""
+        self.preemptible: dict[int, dict[int, dict[Group, None]]] = {}
+        """Those of them that may be evicted, by priority and then by size."""
 
         self.nodes: dict[str, NodeInfo] = {}
         self.residents: dict[NodeInfo, dict[Group, None]] = {}
@@ -61,6 +61,8 @@ class ClusterState:
         self.unsent = Runner()
         """Sends the assignments that are too large for one step."""
 
+        self.usability_changes = 0
+        """Counts the times that a node has begun or ceased to take bundles."""
         self.changes = Changes()
         self.unstored_changes = 0
         """Counts changes that autoscalers see and no record shows: to requests and usability."""
@@ -73,6 +75,14 @@ class ClusterState:
         """Have some nodes offered to the groups that wait."""
         for node in nodes:
             self.freed[node] = None
+
+    def safe_until(self, group: Group) -> float:
+        """When a placed group has had its `min_runtime`."""
+        return group.status.held_since + self.settings.min_runtime
+
+    def hold_timeout(self, group: Group) -> float:
+        """How long a group's reservation may make no progress. Each lapse doubles it."""
+        return self.settings.hold_timeout * (1 << min(group.status.lapsed_reservations, 64))
 
     def drained_nodes(self, group: Group) -> list[NodeInfo]:
         """The nodes that a group has to leave."""

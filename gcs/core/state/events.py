@@ -26,6 +26,7 @@ class Assigned(NamedTuple):
     whole: bool
     victims: list[GroupSpec]
     passed_over: tuple[str, ...]
+    borrowed: bool
 
 
 class Confirmed(NamedTuple):
@@ -65,6 +66,12 @@ class Released(NamedTuple):
     drained_by: str
 
 
+class Lapsed(NamedTuple):
+    """Its reservation made no progress for so many seconds."""
+
+    seconds: float
+
+
 class Paused(NamedTuple):
     """Someone asked it to pause."""
 
@@ -83,4 +90,6 @@ class Removed(NamedTuple):
     cause: str
 
 
-Event: TypeAlias = Created | Assigned | Confirmed | Lost | Released | Paused | Resumed | Removed
+Event: TypeAlias = (
+    Created | Assigned | Confirmed | Lost | Released | Lapsed | Paused | Resumed | Removed
+)

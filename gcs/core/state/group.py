@@ -1,5 +1,6 @@
 """A group: what it asked for, its stored status, and what is worked out from the two."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from gcs.core.placement import Slot
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.placement import GroupPlacement, Held
+from gcs.core.state.placement import GroupPlacement, Held, LoanId
 from gcs.core.state.provisioning import UNREPORTED, ProvisioningStatus
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs_protos.v1.group_pb2 import Notice
@@ -22,6 +23,9 @@ class Proposal(NamedTuple):
     slots: dict[int, Slot]
     passed_over: tuple[str, ...] = ()
     victims: tuple["Group", ...] = ()
+    overruled: tuple["Group", ...] = ()
+    """Lower groups whose planned moves have reserved some of the capacity."""
+    loans: tuple[LoanId, ...] = ()
 
 
 class Move(NamedTuple):
@@ -31,6 +35,25 @@ class Move(NamedTuple):
     proposal: Proposal
     victims: dict["Group", None]
     """Those of the proposal's victims that have yet to leave."""
+
+
+class ReservedSlots(NamedTuple):
+    """Where capacity is kept for a waiting group; see `gcs.v1.Reservation`."""
+
+    option_index: int
+    slots: dict[int, Slot]
+    progress_time: float
+
+
+class Leaver(NamedTuple):
+    """A group that could make room by leaving, and the price of that."""
+
+    group: "Group"
+    level: tuple[float, ...]
+    """Nobody of a higher level leaves if those of lower levels would do."""
+    cost: int
+    claim: bool = False
+    """It would give up only what its planned move has reserved."""
 
 
 class Position(NamedTuple):
@@ -63,6 +86,8 @@ class PendingRequest(NamedTuple):
     """False during a short wait, in which it is demand but is not attempted."""
     moving: bool = False
     """It has planned a move that costs others their bundles, and would prefer free capacity."""
+    reserving: bool = False
+    """It has a reservation, and may evict those who have borrowed from it."""
 
     @property
     def overdue(self) -> bool:
@@ -93,6 +118,11 @@ class GroupStatus:
     displaced: bool = False
     pause_requested: bool = False
     removal_cause: str = ""
+    reservation: ReservedSlots | None = None
+    lapsed_reservations: int = 0
+    lapse_time: float = 0.0
+    held_seconds: float = 0.0
+    held_since: float = 0.0
 
 
 @dataclass(slots=True)
@@ -112,8 +142,12 @@ class GroupCache:
     """While under notice, the nodes on which its work may still run."""
     lost_node: bool = False
     """Whether its placement still names a node that has died."""
-    starvation_checked: float = 0.0
-    """When it was last found not to be starving, which stands until it is overtaken again."""
+    size: int = 0
+    """While it is placed and preemptible, the work that its eviction would stop."""
+    plan_due: bool = False
+    """Whether its next attempt, if that fails, is to look for a reservation."""
+    planned_version: int = 0
+    """Which version of the cluster it last looked at for one."""
     encoded_spec: bytes = b""
     encoded_demand: tuple[bytes, bytes, float] | None = None
     """The lasting parts of this request's `GangResourceRequest`, and when its wait began."""
@@ -144,6 +178,23 @@ class Group:
     def held(self, indexes: Collection[int] | None = None) -> Held:
         """The bundles that it has now, among `indexes` or all."""
         return placement.held(indexes) if (placement := self.status.placement) else []
+
+    def held_on(self, node: NodeInfo) -> Held:
+        """The bundles that it has on one node."""
+        placement = self.status.placement
+        return placement.held(placement.nodes.get(node, ())) if placement else []
+
+    def expires_at(self, start: float) -> float:
+        """When its time limit ends; or would end, if it waits now and were placed at `start`."""
+        if (limit := self.policy.time_limit) is None:
+            return math.inf
+        status = self.status
+        return (status.held_since if status.placement else start) + (limit - status.held_seconds)
+
+    @property
+    def loan_id(self) -> LoanId:
+        """Marks those who borrow from its reservation during this wait."""
+        return self.spec.sequence, self.status.epoch
 
     def last_assigned(self) -> list[int]:
         """The indexes of the bundles that a PREPARED group waits to have confirmed."""

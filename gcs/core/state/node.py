@@ -30,6 +30,11 @@ class NodeInfo:
         return self.record.HasField("drain_deadline")
 
     @property
+    def closed(self) -> bool:
+        """Whether someone has asked that it take no new bundles."""
+        return self.record.cordoned or self.drained
+
+    @property
     def usable(self) -> bool:
         """Whether it may take new bundles."""
-        return self.alive and self.reachable and not self.backed_off and not self.drained
+        return self.alive and self.reachable and not self.backed_off and not self.closed

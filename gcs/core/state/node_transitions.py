@@ -6,7 +6,6 @@ from functools import partial
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.reservations import Purpose
 from gcs_protos.v1.node_pb2 import Node
 
 _BACKOFF_DOUBLINGS = 5
@@ -47,6 +46,7 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
         state.enqueue(group)
     _cancel_moves(state, node)
     _stop_expecting(state, node)
+    state.offer([node])
 
 
 def set_reachable(state: ClusterState, node: NodeInfo, reachable: bool) -> None:
@@ -94,6 +94,24 @@ def undrain(state: ClusterState, node: NodeInfo) -> None:
     _drain_changed(state, node)
 
 
+def cordon(state: ClusterState, node: NodeInfo, by: str) -> None:
+    """Stop new placements on a node, and leave those that it has."""
+    node.record.cordoned, node.record.cordoned_by = True, by
+    for group in state.reservations.groups_on(node):
+        move = group.status.move
+        if move and any(slot.node_id == node.id for slot in move.proposal.slots.values()):
+            transitions.cancel_move(state, group)
+    _update_usability(state, node)
+    _save(state, node)
+
+
+def uncordon(state: ClusterState, node: NodeInfo) -> None:
+    """Undo `cordon`."""
+    node.record.cordoned, node.record.cordoned_by = False, ""
+    _update_usability(state, node)
+    _save(state, node)
+
+
 def expect_return(state: ClusterState) -> None:
     """Give the restored nodes a moment, from now, to attach again."""
     deadline = state.clock.now + state.settings.reattach_window
@@ -126,15 +144,16 @@ def _drain_changed(state: ClusterState, node: NodeInfo) -> None:
 
 
 def _cancel_moves(state: ClusterState, node: NodeInfo) -> None:
-    for group in state.reservations.owners_on(node, Purpose.MOVE):
+    for group in state.reservations.groups_on(node):
         transitions.cancel_move(state, group)
 
 
 def _update_usability(state: ClusterState, node: NodeInfo) -> None:
     state.unstored_changes += 1
+    state.usability_changes += 1
     state.capacity.set_usable(node.id, node.usable)
     (state.drained.add if node.drained else state.drained.discard)(node)
-    if node.reachable:
+    if node.reachable or state.reservations.waiting_on(node):
         state.offer([node])
 
 

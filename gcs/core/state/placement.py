@@ -5,9 +5,15 @@ from typing import TypeAlias
 
 from gcs.core.placement import Slot
 from gcs.core.state.node import NodeInfo
+from gcs_common.model.quantities import GPU, MEMORY, UNIT
 from gcs_common.model.requirements import Bundle, OptionSpec
 
 Held: TypeAlias = list[tuple[Bundle, Slot]]
+LoanId: TypeAlias = tuple[int, int]
+"""The sequence and the epoch of a waiting group; see `gcs.v1.Loan`."""
+
+_CPU = 1000 * 2**30 // UNIT
+_WEIGHTS = {GPU: 1000 * _CPU, MEMORY: 1}
 
 
 class GroupPlacement:
@@ -16,6 +22,7 @@ class GroupPlacement:
     __slots__ = (
         "encoded",
         "epochs",
+        "loans",
         "missing",
         "nodes",
         "option",
@@ -35,6 +42,7 @@ class GroupPlacement:
         self.nodes: dict[NodeInfo, list[int]] = {}
         """The indexes of the bundles on each node."""
         self.time = 0.0
+        self.loans: tuple[LoanId, ...] = ()
         self.encoded = b""
         """Its part of the group's record, or empty if it has changed since that was made."""
 
@@ -71,6 +79,13 @@ class GroupPlacement:
     def on(self, nodes: Iterable[NodeInfo]) -> list[int]:
         """The indexes of the bundles on some of its nodes."""
         return [index for node in nodes for index in self.nodes[node]]
+
+
+def size_of(held: Held) -> int:
+    """One number for some work, in which a GPU counts as 1,000 CPUs, and a CPU as 1,000 GiB."""
+    return sum(
+        units * _WEIGHTS.get(name, _CPU) for bundle, _ in held for name, units in bundle.resources
+    )
 
 
 def unzip(held: Held) -> tuple[list[Bundle], list[Slot]]:

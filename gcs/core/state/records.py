@@ -8,25 +8,28 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from gcs.core.placement import Slot
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, GroupStatus, Move
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.placement import GroupPlacement
+from gcs.core.state.placement import GroupPlacement, LoanId
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs_common.model.quantities import UNIT, Resources, to_amounts
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.group_pb2 import (
     BundleGrant,
+    Loan,
     PlacementGroupTableData,
     PlannedBundle,
     PlannedMove,
+    Reservation,
 )
 from gcs_protos.v1.node_pb2 import HeldBundle, Holding, Node
 
 Record: TypeAlias = PlacementGroupTableData
 
 _SHARED = (
-    *("epoch", "waiting_since", "patient_since"),
+    *("epoch", "waiting_since", "patient_since", "held_seconds", "held_since"),
     *("removal_cause", "infeasible", "displaced", "pause_requested"),
 )
 """The fields of a status in which the groups of one batch are likely to agree."""
@@ -59,11 +62,18 @@ def encode_group(group: Group) -> bytes:
             planned_move=_planned_move(status.move) if status.move else None,
         )
         parts.append(moves.SerializeToString())
+    if status.reservation or status.lapsed_reservations:
+        waits = Record(
+            reservation=reservation_of(status),
+            lapsed_reservations=status.lapsed_reservations,
+            lapse_time=status.lapse_time,
+        )
+        parts.append(waits.SerializeToString())
     return b"".join([*parts, group.history])
 
 
 def decode_group(record: Record) -> Group:
-    """A stored group, less its placement, notice and move, which name nodes and other groups."""
+    """A stored group, less its placement, notice, move and reservation, which name others."""
     spec = GroupSpec(
         record.placement_group_id,
         record.sequence,
@@ -84,6 +94,10 @@ def decode_group(record: Record) -> Group:
         infeasible=record.infeasible,
         displaced=record.displaced,
         pause_requested=record.pause_requested,
+        lapsed_reservations=record.lapsed_reservations,
+        lapse_time=record.lapse_time,
+        held_seconds=record.held_seconds,
+        held_since=record.held_since or record.place_time,  # Version 0.1.0 did not store it.
     )
     group = Group(spec, status)
     history = Record(history=record.history, forgotten_events=record.forgotten_events)
@@ -98,6 +112,12 @@ def node_record(state: ClusterState, node: NodeInfo) -> Node:
     if node.alive:
         record.resources_available.update(to_amounts(state.capacity.free(node.id)))
         record.gpus_available.extend(free / UNIT for free in state.capacity.free_devices(node.id))
+        if kept := [r.footprints[node] for r in state.reservations.waiting_on(node)]:
+            free = state.capacity.node(node.id)
+            left = free.less(kept).free
+            reserved = ((name, units - left[name]) for name, units in free.free.items())
+            record.resources_reserved.update(to_amounts(tuple(r for r in reserved if r[1])))
+            record.reservation_count = len(kept)
         if not state.residents[node]:
             record.idle_since = node.idle_since
     else:
@@ -126,10 +146,22 @@ def assignment(group: Group, node: NodeInfo) -> Holding:
     return message
 
 
+def reservation_of(status: GroupStatus) -> Reservation | None:
+    """A waiting group's reservation, if it has one."""
+    if status.reservation is None:
+        return None
+    option_index, slots, progress_time = status.reservation
+    return Reservation(
+        option_index=option_index, bundles=_planned(slots), progress_time=progress_time
+    )
+
+
 def _encode_placement(group_id: str, placement: GroupPlacement) -> bytes:
     record = Record(active_option_index=placement.option_index, place_time=placement.time)
     if placement.passed_over:
         record.passed_over.extend(placement.passed_over)
+    if placement.loans:
+        record.loans.extend(_loans(placement.loans))
     add, grants = record.bundles.add, []
     for index, slot in enumerate(placement.slots):
         bundle = add()
@@ -147,13 +179,22 @@ def _planned_move(move: Move) -> PlannedMove:
     return PlannedMove(
         reason=move.reason,
         option_index=move.proposal.option_index,
-        bundles=[
-            PlannedBundle(bundle_index=index, node_id=slot.node_id, devices=slot.devices)
-            for index, slot in move.proposal.slots.items()
-        ],
+        bundles=_planned(move.proposal.slots),
         evicted_group_ids=[victim.id for victim in move.victims],
         passed_over=move.proposal.passed_over,
+        loans=_loans(move.proposal.loans),
     )
+
+
+def _planned(slots: dict[int, Slot]) -> list[PlannedBundle]:
+    return [
+        PlannedBundle(bundle_index=index, node_id=slot.node_id, devices=slot.devices)
+        for index, slot in slots.items()
+    ]
+
+
+def _loans(loans: tuple[LoanId, ...]) -> list[Loan]:
+    return [Loan(lender_sequence=sequence, lender_epoch=epoch) for sequence, epoch in loans]
 
 
 @lru_cache(maxsize=64)

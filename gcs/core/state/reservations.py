@@ -1,11 +1,12 @@
 """The one table of capacity that is free, but spoken for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from gcs.core.placement import Cluster, Slot
+from gcs.core.placement.node import Footprint
 from gcs.core.state.group import Group, Move
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import Held, unzip
@@ -14,59 +15,92 @@ from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import Bundle
 
 
-class Purpose(Enum):
-    """What capacity is kept for."""
+class Readiness(NamedTuple):
+    """How soon the groups that are in a waiting group's way will have left."""
 
-    MOVE = auto()
-    """A group's next placement."""
-    STARVATION = auto()
-    """A waiting group that later ones keep overtaking."""
-    EXTERNAL = auto()
-    """Work that the scheduler did not place."""
+    level: tuple[float, ...] = ()
+    cost: int = 0
+    """The highest level and the total cost of those that it cannot evict."""
+    exclusive: bool = True
+    """No older work is among them, so later groups of its own priority are kept off too."""
+    lends: bool = False
+    """Some cannot be evicted, so preemptible groups may borrow until those have left."""
+    busy_until: float = 0.0
+    """The last of their time limits. What ends by then delays nothing."""
+    ends_by: float = 0.0
+    """When each has ended or may be evicted; infinite if one has no time limit."""
+    notice: float = 0.0
+    """The longest notice that those to be evicted would get."""
+
+    @classmethod
+    def of(cls, parts: Iterable["Readiness"]) -> "Readiness":
+        """That of several groups or nodes together."""
+        levels, costs, exclusive, lends, *times = zip(cls(), *parts, strict=True)
+        return cls(max(levels), sum(costs), all(exclusive), any(lends), *map(max, times))
+
+    @property
+    def is_contested(self) -> bool:
+        """Whether it waits for an earlier group, or for one that has stalled it before."""
+        return bool(self.level and self.level[0])
+
+    def admits_more_than(self, other: "Readiness") -> bool:
+        """Whether some group may use the reserved capacity under this, and not under another."""
+        opened = other.exclusive > self.exclusive or self.lends > other.lends
+        return opened or self.busy_until > other.busy_until
 
 
 @dataclass(eq=False)
 class Reservation:
-    """Capacity on some nodes that is kept for a group, or for a node's external usage."""
+    """Capacity that is kept for a group's planned move, or for a node's external usage."""
 
-    owner: Group | NodeInfo
-    purpose: Purpose
     nodes: Collection[NodeInfo]
-    taken: Held = field(default_factory=list)
+    taken: Held
     """What it has taken from the cluster, so that no search finds it."""
-    closed: frozenset[str] = frozenset()
-    """The resources of its nodes that groups behind its owner get none of."""
+
+
+class WaitReservation(Reservation):
+    """Capacity that is kept for a waiting group. It takes none, since some may still use it."""
+
+    def __init__(self, group: Group, footprints: dict[NodeInfo, Footprint]) -> None:
+        super().__init__(footprints, [])
+        self.group, self.footprints = group, footprints
+        self.readiness = Readiness()
 
 
 class Reservations:
-    """At most one reservation for each owner."""
+    """At most one reservation for each group, and one for each node's external usage."""
 
     def __init__(self, capacity: Cluster) -> None:
         self._capacity = capacity
         self._by_owner: dict[Group | NodeInfo, Reservation] = {}
-        self._by_node: dict[NodeInfo, dict[Reservation, None]] = {}
-        self.starving: dict[Group, Reservation] = {}
-        """Those that are kept for waiting groups."""
+        self._by_node: dict[NodeInfo, dict[Group, None]] = {}
+        self.waiting: dict[Group, WaitReservation] = {}
+        self.moving: dict[Group, Reservation] = {}
 
     def of(self, owner: Group | NodeInfo) -> Reservation | None:
         """An owner's reservation."""
         return self._by_owner.get(owner)
 
-    def owners_on(self, node: NodeInfo, purpose: Purpose) -> list[Group]:
-        """The groups that have reserved some of a node for a purpose."""
-        owners = (r.owner for r in self._by_node.get(node, ()) if r.purpose is purpose)
-        return [owner for owner in owners if isinstance(owner, Group)]
+    def groups_on(self, node: NodeInfo) -> list[Group]:
+        """The groups that have reserved some of a node, to wait or to move there."""
+        return list(self._by_node.get(node, ()))
 
-    def add(self, reservation: Reservation) -> bool:
+    def waiting_on(self, node: NodeInfo) -> list[WaitReservation]:
+        """The reservations of the groups that wait for a node."""
+        return [self.waiting[g] for g in self._by_node.get(node, ()) if g in self.waiting]
+
+    def add(self, owner: Group | NodeInfo, reservation: Reservation) -> bool:
         """Take a reservation's capacity, if it is free. Its owner must have no other."""
         if not self._capacity.take(*unzip(reservation.taken), even_unusable=True):
             return False
-        owner = reservation.owner
         self._by_owner[owner] = reservation
-        for node in reservation.nodes:
-            self._by_node.setdefault(node, {})[reservation] = None
-        if reservation.purpose is Purpose.STARVATION and isinstance(owner, Group):
-            self.starving[owner] = reservation
+        if isinstance(owner, Group):
+            for node in reservation.nodes:
+                self._by_node.setdefault(node, {})[owner] = None
+            if isinstance(reservation, WaitReservation):
+                self.waiting[owner] = reservation
+            else:
+                self.moving[owner] = reservation
         return True
 
     def drop(self, owner: Group | NodeInfo) -> Collection[NodeInfo]:
@@ -74,12 +108,13 @@ class Reservations:
         if (reservation := self._by_owner.pop(owner, None)) is None:
             return ()
         self._give_back(reservation)
-        for node in reservation.nodes:
-            del self._by_node[node][reservation]
-            if not self._by_node[node]:
-                del self._by_node[node]
         if isinstance(owner, Group):
-            self.starving.pop(owner, None)
+            for node in reservation.nodes:
+                del self._by_node[node][owner]
+                if not self._by_node[node]:
+                    del self._by_node[node]
+            self.waiting.pop(owner, None)
+            self.moving.pop(owner, None)
         return reservation.nodes
 
     def refresh_move(self, group: Group, move: Move) -> bool:
@@ -99,7 +134,7 @@ class Reservations:
         if node in self._by_owner:
             self.drop(node)
         if node.alive and node.record.resources_withheld:
-            self.add(Reservation(node, Purpose.EXTERNAL, [node], list(self._external(node))))
+            self.add(node, Reservation([node], list(self._external(node))))
 
     def _external(self, node: NodeInfo) -> Iterator[tuple[Bundle, Slot]]:
         free = dict(self._capacity.free(node.id))

@@ -10,13 +10,14 @@ Capacity is charged in `assign` and given back in `_free`, and nowhere else.
 
 from collections.abc import Collection, Iterable
 
+from gcs.core.placement.node import Slot, footprints
 from gcs.core.slicing import for_each
 from gcs.core.state import events, records
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason
+from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason, ReservedSlots
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.placement import GroupPlacement
-from gcs.core.state.reservations import Purpose, Reservation, shortfall
+from gcs.core.state.placement import GroupPlacement, size_of
+from gcs.core.state.reservations import Reservation, WaitReservation, shortfall
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs_protos.v1.group_pb2 import Notice
 
@@ -87,12 +88,15 @@ def answer(state: ClusterState, group: Group, infeasible: bool) -> None:
 def assign(state: ClusterState, group: Group, proposal: Proposal, *, moved: bool = False) -> bool:
     """Make a group whole and ask its new nodes to confirm; or say that the slots are gone."""
     status, cache, now = group.status, group.cache, state.clock.now
-    option_index, slots, passed_over, victims = proposal
+    option_index, slots, passed_over, victims, _, loans = proposal
     option = group.options[option_index]
     bundles = [option.bundles[index] for index in slots]
     if not state.capacity.take(bundles, list(slots.values()), even_unusable=moved):
         return False
-    placement = status.placement or GroupPlacement(option_index, option, passed_over)
+    if (placement := status.placement) is None:
+        placement, status.held_since = GroupPlacement(option_index, option, passed_over), now
+    placement.loans += loans
+    status.lapsed_reservations = status.lapse_time = 0
     status.phase, status.infeasible, placement.time = Phase.PREPARED, False, now
     status.epoch += 1
     nodes: dict[NodeInfo, None] = {}
@@ -100,6 +104,9 @@ def assign(state: ClusterState, group: Group, proposal: Proposal, *, moved: bool
         nodes[node := state.nodes[slot.node_id]] = None
         placement.put(index, slot, node, status.epoch)
     occupy(state, group, placement)
+    if state.reservations.waiting:
+        drop_reservation(state, group)
+        _note_taken(state, nodes)
     cache.answered, cache.unconfirmed = True, nodes
     cache.confirm_by = now + state.settings.assignment_timeout
     if cache.still_running is not None:
@@ -112,7 +119,8 @@ def assign(state: ClusterState, group: Group, proposal: Proposal, *, moved: bool
             for_each(list(nodes), lambda node: _send(state, group, [node]), _ASSIGNMENTS_PER_SLICE)
         )
     whole, evicted = len(slots) == len(option.bundles), [victim.spec for victim in victims]
-    _changed(state, group, events.Assigned(option_index, len(slots), whole, evicted, passed_over))
+    event = events.Assigned(option_index, len(slots), whole, evicted, passed_over, bool(loans))
+    _changed(state, group, event)
     return True
 
 
@@ -125,7 +133,7 @@ def occupy(state: ClusterState, group: Group, placement: GroupPlacement) -> None
     state.placed.pop(group, None)
     state.placed[group] = None
     if group.policy.preemptible:
-        state.preemptible.setdefault(group.policy.priority, {})[group] = None
+        _list_preemptible(state, group)
 
 
 def confirm(state: ClusterState, group: Group) -> None:
@@ -154,6 +162,8 @@ def lose(
     count = len(group.held(indexes))
     event = events.Lost(status.placement.option_index, count, fault, _names(nodes), detail)
     status.displaced |= fault is events.Fault.DIED
+    if status.phase is Phase.PREPARED and len(group.last_assigned()) == len(status.placement.slots):
+        status.held_since = state.clock.now  # Nothing could run, so its time limit is not charged.
     _free(state, group, indexes)
     _changed(state, group, event)
 
@@ -199,9 +209,10 @@ def plan_move(state: ClusterState, group: Group, reason: Reason, proposal: Propo
         return False
     nodes = [state.nodes[node_id] for node_id in dict.fromkeys(node_ids)]
     move = Move(reason, proposal, dict.fromkeys(proposal.victims))
-    state.offer(state.reservations.drop(group))
-    if not state.reservations.add(Reservation(group, Purpose.MOVE, nodes, shortfall(group, move))):
+    drop_reservation(state, group)
+    if not state.reservations.add(group, Reservation(nodes, shortfall(group, move))):
         return False
+    _note_taken(state, nodes)
     group.status.move, group.cache.answered = move, True
     for victim in move.victims:
         victim.cache.evictor = group
@@ -244,7 +255,9 @@ def give_notice(state: ClusterState, group: Group, reason: Reason) -> None:
         status.last_notice_id += 1
         group.cache.still_running = set(group.nodes)
     start = old.start_time if old else state.clock.now
-    deadline = start + group.policy.grace_period
+    deadline = min(start + group.policy.grace_period, group.expires_at(start))
+    if group.cache.evictor:
+        deadline = min(deadline, start + state.settings.max_grace_period)
     if (drain_deadline := state.drain_deadline(group)) is not None:
         deadline = min(deadline, drain_deadline)
     status.notice = Notice(
@@ -263,6 +276,50 @@ def withdraw_notice(state: ClusterState, group: Group) -> None:
         save(state, group)
 
 
+# Reservations for waiting groups
+
+
+def reserve(
+    state: ClusterState,
+    group: Group,
+    option_index: int,
+    slots: dict[int, Slot],
+    progress_time: float,
+) -> None:
+    """Keep capacity on some live nodes for a waiting group, in place of what was kept before."""
+    bundles = group.options[option_index].bundles
+    needed = footprints((bundles[index], slot) for index, slot in slots.items())
+    drop_reservation(state, group)
+    reservation = WaitReservation(group, {state.nodes[need.node_id]: need for need in needed})
+    state.reservations.add(group, reservation)
+    group.status.reservation = ReservedSlots(option_index, slots, progress_time)
+    state.offer(reservation.nodes)
+    _reservation_changed(state, group)
+
+
+def note_progress(state: ClusterState, group: Group) -> None:
+    """A group's reservation has come nearer to being ready."""
+    assert group.status.reservation
+    group.status.reservation = group.status.reservation._replace(progress_time=state.clock.now)
+    _reservation_changed(state, group)
+
+
+def drop_reservation(state: ClusterState, group: Group) -> None:
+    """Keep nothing more for a waiting group."""
+    if group.status.reservation:
+        group.status.reservation = None
+        state.offer(state.reservations.drop(group))
+        _reservation_changed(state, group)
+
+
+def lapse_reservation(state: ClusterState, group: Group) -> None:
+    """Let others in where a reservation has made no progress. The next may take twice as long."""
+    _changed(state, group, events.Lapsed(state.hold_timeout(group)))
+    group.status.lapsed_reservations += 1
+    group.status.lapse_time = state.clock.now
+    drop_reservation(state, group)
+
+
 # After a restart
 
 
@@ -277,9 +334,12 @@ def rewind(state: ClusterState, group: Group) -> None:
     """On a clock that is behind the last daemon's, a wait that begins in the future begins now."""
     status, placement, now = group.status, group.status.placement, state.clock.now
     next_upgrade_time = now + _cooldown(state, status.recent_upgrades)
-    times = status.waiting_since, status.patient_since, placement.time if placement else 0
+    placed = placement.time if placement else 0
+    times = status.waiting_since, status.patient_since, status.held_since, status.lapse_time, placed
     if max(times) > now or status.next_upgrade_time > next_upgrade_time:
-        status.waiting_since, status.patient_since, placed = (min(time, now) for time in times)
+        rewound = [min(time, now) for time in times]
+        status.waiting_since, status.patient_since, status.held_since = rewound[:3]
+        status.lapse_time, placed = rewound[3:]
         status.next_upgrade_time = min(status.next_upgrade_time, next_upgrade_time)
         if placement:
             placement.time = placed
@@ -295,6 +355,17 @@ def save(state: ClusterState, group: Group) -> list[events.Event]:
 def _changed(state: ClusterState, group: Group, *emitted: events.Event) -> None:
     save(state, group).extend(emitted)
     state.dirty[group] = None
+
+
+def _reservation_changed(state: ClusterState, group: Group) -> None:
+    group.cache.encoded_demand = None
+    state.unstored_changes += 1
+    _changed(state, group)
+
+
+def _note_taken(state: ClusterState, nodes: Iterable[NodeInfo]) -> None:
+    """Have the groups that wait for some nodes see that more is in their way."""
+    state.offer(filter(state.reservations.waiting_on, nodes))
 
 
 def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) -> None:
@@ -316,6 +387,8 @@ def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) ->
         nodes = placement.clear(indexes)
         left = [node for node in nodes if node not in placement.nodes]
         status.phase = Phase.RESCHEDULING
+        if group.policy.preemptible:
+            _list_preemptible(state, group)
     for node in left:
         if node.alive:
             del state.residents[node][group]
@@ -324,6 +397,7 @@ def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) ->
         group.cache.still_running.difference_update(left)
     status.epoch += 1
     group.cache.unconfirmed = None
+    drop_reservation(state, group)
     state.offer(nodes)
     _send(state, group, nodes)
 
@@ -332,12 +406,25 @@ def _vacate(state: ClusterState, group: Group) -> None:
     status = group.status
     waiting = Phase.RESCHEDULING if status.displaced else Phase.PENDING
     status.phase, status.placement = Phase.PAUSED if status.pause_requested else waiting, None
+    status.held_seconds += state.clock.now - status.held_since
+    status.held_since = 0.0
     del state.placed[group]
     if group.policy.preemptible:
-        peers = state.preemptible[group.policy.priority]
-        del peers[group]
-        if not peers:
-            del state.preemptible[group.policy.priority]
+        _list_preemptible(state, group)
+
+
+def _list_preemptible(state: ClusterState, group: Group) -> None:
+    """List a preemptible group under the size of what it holds now, if it holds anything."""
+    by_size, cache = state.preemptible.setdefault(group.policy.priority, {}), group.cache
+    if cache.size:
+        del by_size[cache.size][group]
+        if not by_size[cache.size]:
+            del by_size[cache.size]
+    cache.size = size_of(group.held())
+    if cache.size:
+        by_size.setdefault(cache.size, {})[group] = None
+    elif not by_size:
+        del state.preemptible[group.policy.priority]
 
 
 def _send(state: ClusterState, group: Group, nodes: Iterable[NodeInfo]) -> None:

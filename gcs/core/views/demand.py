@@ -9,6 +9,7 @@ from gcs.core.placement import Slot, repair_constraints
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest, RequestKind
 from gcs.core.state.placement import GroupPlacement
+from gcs.core.state.records import reservation_of
 from gcs_common.model.requirements import Requirements
 from gcs_protos.v1.demand_pb2 import GangResourceRequest, MissingBundles
 
@@ -34,6 +35,12 @@ class DemandView:
         group = pending.group
         placement, requirements = group.status.placement, group.spec.requirements
         request = GangResourceRequest(placement_group_id=group.id, name=group.spec.name)
+        if group.status.reservation or group.status.lapsed_reservations:
+            waits = GangResourceRequest(
+                reservation=reservation_of(group.status),
+                lapsed_reservations=group.status.lapsed_reservations,
+            )
+            request.MergeFrom(waits)
         allowed, since = pending.allowed, group.status.waiting_since
         if placement:
             request.active_option_index = placement.option_index

@@ -1,67 +1,44 @@
-"""Says where a group stands, with the same searches that would place it."""
+"""Says where a group stands, and says no more than its searches have established."""
 
+import math
+from collections.abc import Sequence
 from itertools import islice
 
-from gcs.core.placement import (
-    Candidate,
-    Diagnosis,
-    Found,
-    NoFit,
-    Outcome,
-    Search,
-    Undecided,
-    diagnose,
-)
+from gcs.core.placement import Candidate, NoFit
+from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.preemption import preempt
-from gcs.core.policy.priority import resources_of
+from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.requests import allowed_at, overdue_at
-from gcs.core.slicing import SEARCH_STEPS, SLICE, UNFINISHED, Budget, Sliced
+from gcs.core.queue.tracker import may_reserve
+from gcs.core.slicing import SLICE, Budget
 from gcs.core.state.candidates import whole_options
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, PendingRequest, Proposal, RequestKind
+from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
 from gcs.core.state.spec import Phase
+from gcs.core.views.verdicts import judge
 from gcs_protos.v1.explanation_pb2 import Explanation, OptionExplanation
 from gcs_protos.v1.group_pb2 import Notice
 
-_STEPS = 8_000
-_SLICES = 16
-"""An explanation is a read, and may not hold up scheduling: past this, searches are undecided."""
-_DIAGNOSED_NODES_PER_STEP = 40
+# An explanation is a read, and may not hold up scheduling: past these, searches are undecided.
+_VERDICT_SLICES = 16
+_EVICTION_SLICES = 32
+_FORECAST_SLICES = 16
+_FORECAST_GROUPS = 4_000
+"""With more placed groups than this, who is in the way is known only from a reservation."""
 _NAMED = 5
 _AHEAD_SCANNED = 1000
 
+_FITS_NOW, _UNDECIDED = OptionExplanation.FITS_NOW, OptionExplanation.UNDECIDED
 _STOPPING = {
     Notice.UPGRADE: "to move to a better option",
     Notice.DRAIN: "because a node is being drained",
     Notice.EVICTION: "because it is being evicted",
     Notice.OVERDUE_REPAIR: "to move as a whole, since its repair is overdue",
     Notice.PAUSE: "because it is being paused",
+    Notice.TIME_LIMIT: "because its time limit is ending",
 }
-
-
-def passed_over(
-    state: ClusterState,
-    policy: SchedulingPolicy,
-    request: PendingRequest,
-    taken: Proposal,
-    undecided: list[int],
-) -> Sliced[tuple[str, ...]]:
-    """Why each option before the one that was found could not be had."""
-    reasons, budget = [], Budget()
-    for index, candidate in enumerate(
-        whole_options(state, request.group, range(taken.option_index))
-    ):
-        if index not in request.allowed:
-            reasons.append("its fallback_after had not passed")
-        elif index in undecided:
-            reasons.append("the search ran out of steps")
-        else:
-            reasons.append(policy.admit(request, candidate).diagnose(state.capacity).nearest_miss)
-        if budget.spend(SEARCH_STEPS + len(state.nodes) // _DIAGNOSED_NODES_PER_STEP):
-            yield
-    return tuple(reasons)
 
 
 class Explainer:
@@ -79,68 +56,83 @@ class Explainer:
         self._group, self._now = group, now
         asking_anew = PendingRequest(group, RequestKind.NEW, policy.position(group), ())
         self._request = group.cache.request or asking_anew
-        self._budget = Budget(_SLICES * SLICE)
+        self._budget = Budget(_VERDICT_SLICES * SLICE)
+        candidates = whole_options(state, group, range(len(group.options)))
+        self._told = Explanation(options=map(self._explain_option, candidates))
+        if group.cache.request:
+            self._tell_place()
 
     def explain(self) -> Explanation:
         """Explain a live group."""
-        explanation = self._explain_options()
-        explanation.summary = self._summarize(explanation) + self._describe_move()
-        return explanation
+        sentences = [self._summarize(), *self._describe_move(), *self._describe_wait()]
+        if self._group.policy.time_limit:
+            left = _duration(self._group.expires_at(self._now) - self._now)
+            sentences.append(f"It has {left} of its time limit left.")
+        self._told.summary = " ".join(sentences)
+        return self._told
 
     def plan(self) -> Explanation:
         """Explain a group that has a request, but is in neither the state nor the queue."""
-        explanation = self._explain_options()
-        fitting = [o for o in explanation.options if o.verdict == OptionExplanation.FITS_NOW]
+        self._told.summary = " ".join(self._predict())
+        return self._told
+
+    def _predict(self) -> list[str]:
+        allowed = [self._told.options[index] for index in self._request.allowed]
+        fitting = next((option for option in allowed if option.verdict == _FITS_NOW), None)
+        unknown = next((option for option in allowed if option.verdict == _UNDECIDED), None)
+        if self._state.returning and not (fitting and fitting.option_index == 0):
+            return ["It is undecided: nodes are still returning after a restart of the daemon."]
         if fitting:
-            first = min(fitting, key=lambda option: option.allowed_in)
-            when = f"in {_seconds(first.allowed_in)}" if first.allowed_in else "now"
-            explanation.summary = f"It would take {self._name(first.option_index)} {when}."
-        else:
-            explanation.summary = f"It would wait: {_why_waiting(explanation)}."
-        if evicting := self._would_evict(bool(fitting and not first.allowed_in)):
-            explanation.summary = evicting
-        return explanation
-
-    def _would_evict(self, fits: bool) -> str:
-        if fits:
-            return ""
+            better = unknown and unknown.option_index < fitting.option_index
+            unless = ", unless a longer search finds room for an earlier one" if better else ""
+            return [f"It would take {self._name(fitting.option_index)} now{unless}."]
+        if unknown:
+            return [
+                f"It is undecided: the search for {self._name(unknown.option_index)} was cut short."
+            ]
         candidates = whole_options(self._state, self._group, self._request.allowed)
-        proposal = self._budget.run(
-            preempt(self._state, self._policy, self._request, candidates, ())
-        )
-        if not isinstance(proposal, Proposal):
-            return ""
-        victims = self._list(list(proposal.victims))
-        return f"It would take {self._name(proposal.option_index)} by evicting {victims}."
+        search = preempt(self._state, self._policy, self._request, candidates, ())
+        outcome = Budget(_EVICTION_SLICES * SLICE).run(search)
+        if isinstance(outcome, Proposal):
+            self._tell_in_the_way([*outcome.victims, *outcome.overruled])
+            how = f"by evicting {self._list(outcome.victims)}"
+            how = how if outcome.victims else f"in place of {self._list(outcome.overruled)}"
+            return [f"It would take {self._name(outcome.option_index)} {how}."]
+        if not isinstance(outcome, NoFit):
+            return ["It is undecided: nothing fits now, and the search for victims was cut short."]
+        if later := [option for option in self._told.options if option.verdict == _FITS_NOW]:
+            first = min(later, key=lambda option: option.allowed_in)
+            return [
+                f"It would take {self._name(first.option_index)} in {_duration(first.allowed_in)}."
+            ]
+        return [f"It would wait: {self._why_waiting()}.", *self._describe_wait()]
 
-    def _explain_options(self) -> Explanation:
-        group = self._group
-        candidates = whole_options(self._state, group, range(len(group.options)))
-        explanation = Explanation(options=map(self._explain_option, candidates))
-        if group.cache.request:
-            explanation.ahead_count = self._queue.count_before(self._request.position)
-            requests = islice(self._queue, min(explanation.ahead_count, _AHEAD_SCANNED))
-            ahead = (request.group.spec for request in requests)
-            visible = (other for other in ahead if other.namespace == group.spec.namespace)
-            explanation.ahead.extend(other.name or other.id for other in islice(visible, _NAMED))
-        return explanation
+    def _tell_place(self) -> None:
+        told, namespace = self._told, self._group.spec.namespace
+        told.queued, told.ahead_count = True, self._queue.count_before(self._request.position)
+        requests = islice(self._queue, min(told.ahead_count, _AHEAD_SCANNED))
+        visible = (r.group for r in requests if r.group.spec.namespace == namespace)
+        told.ahead.extend(other.spec.name or other.id for other in islice(visible, _NAMED))
+
+    def _tell_in_the_way(self, groups: Sequence[Group]) -> None:
+        self._told.in_the_way_count = len(groups)
+        self._told.in_the_way.extend(self._visible(groups))
 
     def _explain_option(self, candidate: Candidate) -> OptionExplanation:
-        group, placement = self._group, self._group.status.placement
+        group, status, placement = self._group, self._group.status, self._group.status.placement
         index, option = candidate.option_index, candidate.option
         told = OptionExplanation(option_index=index, name=option.name)
         told.notes.extend(group.cache.provisioning.notes(index) if group.cache.request else ())
         if placement and index == placement.option_index:
-            told.verdict = OptionExplanation.ACTIVE
             if self._request.fixed and not group.cache.lost_node:
                 self._judge(told, Candidate(index, option, self._request.fixed))
-                told.verdict = OptionExplanation.ACTIVE
+            told.verdict = OptionExplanation.ACTIVE
             return told
-        if not group.status.pause_requested:
+        if not status.pause_requested:
             told.allowed_in = max(0, allowed_at(group, index) - self._now)
         if placement and index < len(placement.passed_over):
             told.passed_over = placement.passed_over[index]
-        if group.status.move and group.status.move.proposal.option_index == index:
+        if status.move and status.move.proposal.option_index == index:
             told.verdict = OptionExplanation.FITS_LATER
             told.notes.append("Its capacity is claimed for this group.")
         else:
@@ -148,111 +140,127 @@ class Explainer:
         return told
 
     def _judge(self, told: OptionExplanation, candidate: Candidate) -> None:
-        cluster, candidate = self._state.capacity, self._policy.admit(self._request, candidate)
-        outcome = self._run(candidate.search(cluster, (), _STEPS))
-        if isinstance(outcome, Found):
-            told.verdict = OptionExplanation.FITS_NOW
-            return
-        at_best = self._run(candidate._replace(excluded=()).search(cluster, (), _STEPS, empty=True))
-        if isinstance(at_best, NoFit):
-            told.verdict = OptionExplanation.INFEASIBLE
-            _report(told, diagnose(cluster, candidate.option, fixed=candidate.fixed, empty=True))
-            return
-        decided = isinstance(outcome, NoFit) and isinstance(at_best, Found)
-        told.verdict = OptionExplanation.FITS_LATER if decided else OptionExplanation.UNDECIDED
-        if isinstance(outcome, NoFit):
-            _report(told, candidate.diagnose(cluster))
-        resources = resources_of(candidate.option)
-        if holders := [
-            owner
-            for owner, reservation in self._state.reservations.starving.items()
-            if self._policy.precedes(self._policy.position(owner), self._request.position)
-            and not reservation.closed.isdisjoint(resources)
-        ]:
-            told.notes.append(f"Some nodes are held for {self._list(holders)}, which came first.")
+        widest = self._policy.admit(self._request, candidate)[-1]
+        if owners := judge(self._state, widest, told, self._budget):
+            told.notes.append(f"It would fit, but capacity is held for {self._list(owners)}.")
 
-    def _run(self, search: Search) -> Outcome:
-        outcome = self._budget.run(search)
-        return Undecided() if outcome is UNFINISHED else outcome
-
-    def _summarize(self, explanation: Explanation) -> str:
-        group, placement = self._group, self._group.status.placement
-        if group.status.phase is Phase.PAUSED:
+    def _summarize(self) -> str:
+        group, status, placement = self._group, self._group.status, self._group.status.placement
+        if status.phase is Phase.PAUSED:
             return "It is paused, and asks for nothing until it is resumed."
         if placement is None:
-            waited = _seconds(self._now - group.status.waiting_since)
-            why = "" if group.status.move else f": {_why_waiting(explanation)}"
-            return f"It has waited {waited}{why}."
+            why = "" if status.move else f": {self._why_waiting()}"
+            return f"It has waited {_duration(self._now - status.waiting_since)}{why}."
         option = self._name(placement.option_index)
-        if group.status.phase is Phase.PREPARED:
+        if status.phase is Phase.PREPARED:
             waiting = _count(len(group.cache.unconfirmed or ()), "node")
             return f"It has been given {option}, and waits for {waiting} to confirm."
         if not placement.missing:
             return f"It holds {option}."
         lost = f"It has lost {placement.missing} of the {len(placement.slots)} bundles of {option}"
-        left = overdue_at(group) - self._now
-        if left == float("inf"):
+        if (left := overdue_at(group) - self._now) == math.inf:
             return f"{lost}, and waits for them to be replaced."
-        return (
-            f"{lost}, and may move to any option {f'in {_seconds(left)}' if left > 0 else 'now'}."
-        )
+        when = f"in {_duration(left)}" if left > 0 else "now"
+        return f"{lost}, and may move to any option {when}."
 
-    def _describe_move(self) -> str:
-        group, sentences = self._group, [""]
-        if notice := group.status.notice:
-            left = _seconds(notice.deadline - self._now)
+    def _why_waiting(self) -> str:
+        options = self._told.options
+        verdicts = {option.verdict for option in options}
+        if verdicts == {OptionExplanation.INFEASIBLE}:
+            return "no option fits the present nodes, even if they were empty"
+        if _FITS_NOW in verdicts:
+            if wait := min(option.allowed_in for option in options if option.verdict == _FITS_NOW):
+                return f"it holds out for a better option for another {_duration(wait)}"
+            return "an option fits, and its turn is yet to come"
+        if _UNDECIDED in verdicts:
+            return "the search for a placement is undecided"
+        return "no option fits until capacity is freed"
+
+    def _describe_move(self) -> list[str]:
+        group, status, sentences = self._group, self._group.status, []
+        if notice := status.notice:
+            left = _duration(notice.deadline - self._now)
             sentences.append(f"Its work has {left} to stop, {_STOPPING[notice.reason]}.")
-        if move := group.status.move:
+        if move := status.move:
             victims, option = list(move.victims), self._name(move.proposal.option_index)
             have = "has" if len(victims) == 1 else "have"
             after = f" after {self._list(victims)} {have} left" if victims else ""
             sentences.append(f"It will take {option}{after}.")
+            self._tell_in_the_way(victims)
+            deadlines = [party.status.notice for party in (*victims, *[group] * bool(notice))]
+            if victims and all(deadlines):
+                last = max(deadline.deadline for deadline in deadlines if deadline)
+                self._told.latest_start_in = max(0, last - self._now)
         elif (deadline := self._state.drain_deadline(group)) is not None:
-            left = _seconds(deadline - self._now)
+            left = _duration(deadline - self._now)
             sentences.append(f"It has {left} to leave a drained node, and nowhere to go yet.")
         elif self._request.kind is RequestKind.UPGRADE:
-            wait = group.status.next_upgrade_time - self._now
-            when = f", but not for {_seconds(wait)}" if wait > 0 else ""
+            wait = status.next_upgrade_time - self._now
+            when = f", but not for {_duration(wait)}" if wait > 0 else ""
             sentences.append(f"It will move when a better option fits{when}.")
-        if reserved := self._state.reservations.starving.get(group):
-            sentences.append(f"Later groups are kept off {_count(len(reserved.nodes), 'node')}.")
-        return " ".join(sentences)
+        return sentences
+
+    def _describe_wait(self) -> list[str]:
+        state, group, told, sentences = self._state, self._group, self._told, []
+        if not (group.cache.request and may_reserve(self._request)) or group.cache.lost_node:
+            return []
+        forecast, usable = Forecast(state, self._policy, self._request), True
+        if reservation := state.reservations.waiting.get(group):
+            told.reserved_node_ids.extend(node.id for node in reservation.nodes)
+            kept_off = "later groups" if reservation.readiness.exclusive else "lower priorities"
+            nodes = _count(len(reservation.nodes), "node")
+            sentences.append(f"It has a reservation on {nodes}, which keeps out {kept_off}.")
+            blockers = forecast.blockers(reservation)
+            usable = all(node.usable for node in reservation.nodes)
+        else:
+            blockers = self._forecast(forecast)
+        if blockers:
+            self._tell_in_the_way(in_the_way := [blocker.group for blocker in blockers])
+            are = "is" if len(blockers) == 1 else "are"
+            told.notes.append(f"In its way {are} {self._list(in_the_way)}.")
+            readiness = forecast.summarize(blockers)
+            if usable and readiness.ends_by < math.inf:
+                told.latest_start_in = max(0, readiness.ends_by - self._now) + readiness.notice
+                within = _duration(told.latest_start_in)
+                told.notes.append(
+                    f"Unless others are placed there first, it starts within {within}."
+                )
+        if lapses := group.status.lapsed_reservations:
+            sentences.append(f"It is stuck: {_count(lapses, 'reservation')} made no progress.")
+        return sentences
+
+    def _forecast(self, forecast: Forecast) -> list[Leaver]:
+        """Who would be in the way of a reservation, for a group that has none yet."""
+        options = (self._told.options[index] for index in self._request.allowed)
+        if (
+            any(o.verdict == _FITS_NOW for o in options)
+            or len(self._state.placed) > _FORECAST_GROUPS
+        ):
+            return []
+        outcome = Budget(_FORECAST_SLICES * SLICE).run(forecast.soonest())
+        return outcome.leavers if isinstance(outcome, Departures) else []
 
     def _name(self, index: int) -> str:
         name = self._group.options[index].name
         return f"option {index} ({name})" if name else f"option {index}"
 
-    def _list(self, groups: list[Group]) -> str:
-        """Name groups, but not those of other namespaces."""
+    def _visible(self, groups: Sequence[Group]) -> list[str]:
+        """The names of the first few of some groups, but not of those in other namespaces."""
         namespace = self._group.spec.namespace
-        names = [g.spec.name or g.id for g in groups if g.spec.namespace == namespace][:_NAMED]
+        return [g.spec.name or g.id for g in groups if g.spec.namespace == namespace][:_NAMED]
+
+    def _list(self, groups: Sequence[Group]) -> str:
+        names = self._visible(groups)
         if others := len(groups) - len(names):
             names.append(_count(others, "other group"))
         return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-def _why_waiting(explanation: Explanation) -> str:
-    verdicts = {option.verdict for option in explanation.options}
-    if verdicts == {OptionExplanation.INFEASIBLE}:
-        return "no option fits the present nodes, even if they were empty"
-    fitting = [o for o in explanation.options if o.verdict == OptionExplanation.FITS_NOW]
-    if fitting and (wait := min(option.allowed_in for option in fitting)):
-        return f"it holds out for a better option for another {_seconds(wait)}"
-    if fitting:
-        return "an option fits, and its turn is yet to come"
-    if OptionExplanation.FITS_LATER in verdicts:
-        return "no option fits until capacity is freed"
-    return "the search for a placement is undecided"
-
-
-def _report(told: OptionExplanation, diagnosis: Diagnosis) -> None:
-    told.rejected_nodes.update(diagnosis.rejected_nodes)
-    told.nearest_miss = diagnosis.nearest_miss
-    told.suggestions.extend(diagnosis.suggestions)
-
-
-def _seconds(seconds: float) -> str:
-    return f"{max(seconds, 0):,.{1 if seconds < 10 else 0}f} s"
+def _duration(seconds: float) -> str:
+    if seconds < 600:
+        return f"{max(seconds, 0):.{1 if seconds < 10 else 0}f} s"
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
 
 
 def _count(number: int, noun: str) -> str:

@@ -60,6 +60,9 @@ def _entry(group: GroupSpec, event: events.Event, now: float) -> bytes:
                 event.option_index,
                 event.bundle_count,
             )
+        case events.Lapsed():
+            cause = f"nothing in its way left for {event.seconds:,.0f} s"
+            return _encode(now, GroupEvent.RESERVATION_LAPSED, cause)
         case events.Paused():
             return _encode(now, GroupEvent.PAUSED, event.by and f"by {event.by}")
         case events.Resumed():
@@ -70,6 +73,8 @@ def _why_assigned(group: GroupSpec, event: events.Assigned) -> str:
     clauses = []
     if event.victims:
         clauses.append(f"evicted {_some([_name(victim, group) for victim in event.victims])}")
+    if event.borrowed:
+        clauses.append("borrowed capacity that is reserved for a waiting group")
     if event.passed_over:
         reasons = [f"option {index} ({why})" for index, why in enumerate(event.passed_over)]
         clauses.append(f"passed over {_some(reasons)}")

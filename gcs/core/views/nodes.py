@@ -24,7 +24,8 @@ class NodeView:
         for node in self._state.nodes.values():
             version = (
                 node.record.SerializeToString(),
-                cluster.stamp(node.id),
+                cluster.node(node.id),
+                [r.footprints[node] for r in self._state.reservations.waiting_on(node)],
                 bool(self._state.residents[node]) or node.idle_since,
             )
             entry = known.get(node)

@@ -21,7 +21,9 @@ class Statistics:
         self.requests = {kind.name.lower(): 0 for kind in RequestKind}
         self.infeasible = 0
         self.longest_wait = 0.0
-        self.nodes = dict.fromkeys(("usable", "draining", "unreachable", "backed_off"), 0)
+        self.nodes = dict.fromkeys(
+            ("usable", "draining", "cordoned", "unreachable", "backed_off"), 0
+        )
         self.total = dict.fromkeys((CPU, GPU, MEMORY), 0)
         self.free = dict.fromkeys(self.total, 0)
         self.stranded_gpus = dict.fromkeys(("fragment", "no_cpu_or_memory", "unusable_node"), 0)
@@ -51,7 +53,8 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
             counts.free[name] += free.get(name, 0)
         if not node.usable:
             impaired = "backed_off" if node.reachable else "unreachable"
-            counts.nodes["draining" if node.drained else impaired] += 1
+            closed = "draining" if node.drained else "cordoned"
+            counts.nodes[closed if node.closed else impaired] += 1
             counts.stranded_gpus["unusable_node"] += sum(devices)
             return
         counts.nodes["usable"] += 1

@@ -44,6 +44,8 @@ _METHODS: dict[str, dict[str, Set[Role]]] = {
         "ListNodes": _READERS,
         "DrainNode": _NODES | _AUTOSCALERS,
         "UndrainNode": _NODES | _AUTOSCALERS,
+        "CordonNode": _NODES | _AUTOSCALERS,
+        "UncordonNode": _NODES | _AUTOSCALERS,
     },
     "gcs.v1.AutoscalerService": {
         "GetPendingGangResourceRequests": _READERS | _BRIDGES,

@@ -114,10 +114,21 @@ class NodeService:
         undrain = partial(self._scheduler.undrain, request.node_id)
         self._change(call, request, undrain, pb.UndrainNodeResponse)
 
+    def cordon_node(self, call: Call, request: pb.CordonNodeRequest) -> None:
+        cordon = partial(self._scheduler.cordon, request.node_id, str(call.principal))
+        self._change(call, request, cordon, pb.CordonNodeResponse)
+
+    def uncordon_node(self, call: Call, request: pb.UncordonNodeRequest) -> None:
+        uncordon = partial(self._scheduler.uncordon, request.node_id)
+        self._change(call, request, uncordon, pb.UncordonNodeResponse)
+
     def _change(
         self,
         call: Call,
-        request: pb.DrainNodeRequest | pb.UndrainNodeRequest,
+        request: pb.DrainNodeRequest
+        | pb.UndrainNodeRequest
+        | pb.CordonNodeRequest
+        | pb.UncordonNodeRequest,
         change: Callable[[], None],
         response_type: Callable[..., Any],
     ) -> None:

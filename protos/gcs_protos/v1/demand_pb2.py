@@ -26,7 +26,7 @@ from gcs_protos.v1 import group_pb2 as gcs__protos_dot_v1_dot_group__pb2
 from gcs_protos.v1 import spec_pb2 as gcs__protos_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agcs_protos/v1/demand.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/group.proto\x1a\x18gcs_protos/v1/spec.proto\"<\n\x0fLabelConstraint\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0b\n\x03use\x18\x02 \x03(\t\x12\r\n\x05\x61void\x18\x03 \x03(\t\"\x80\x01\n\x0eMissingBundles\x12(\n\x06option\x18\x01 \x01(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x16\n\x0e\x62undle_indexes\x18\x02 \x03(\r\x12,\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x17.gcs.v1.LabelConstraint\"\xf0\x03\n\x13GangResourceRequest\x12\x1a\n\x12placement_group_id\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .gcs.v1.GangResourceRequest.Kind\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x17\n\x0fwaiting_seconds\x18\x04 \x01(\x01\x12)\n\x07options\x18\x05 \x03(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x17\n\x0f\x61llowed_options\x18\x06 \x03(\r\x12\'\n\x07missing\x18\x07 \x01(\x0b\x32\x16.gcs.v1.MissingBundles\x12\x12\n\ninfeasible\x18\x08 \x01(\x08\x12\x0c\n\x04name\x18\t \x01(\t\x12\x11\n\tnamespace\x18\n \x01(\t\x12 \n\x13\x61\x63tive_option_index\x18\x0b \x01(\rH\x00\x88\x01\x01\x12#\n\x04held\x18\x0c \x03(\x0b\x32\x15.gcs.v1.PlannedBundle\x12\x10\n\x08may_move\x18\r \x01(\x08\x12\x0f\n\x07\x63laimed\x18\x0e \x01(\x08\">\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x07\n\x03NEW\x10\x01\x12\n\n\x06REPAIR\x10\x02\x12\x0b\n\x07UPGRADE\x10\x03\x42\x16\n\x14_active_option_indexB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agcs_protos/v1/demand.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/group.proto\x1a\x18gcs_protos/v1/spec.proto\"<\n\x0fLabelConstraint\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0b\n\x03use\x18\x02 \x03(\t\x12\r\n\x05\x61void\x18\x03 \x03(\t\"\x80\x01\n\x0eMissingBundles\x12(\n\x06option\x18\x01 \x01(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x16\n\x0e\x62undle_indexes\x18\x02 \x03(\r\x12,\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x17.gcs.v1.LabelConstraint\"\xb7\x04\n\x13GangResourceRequest\x12\x1a\n\x12placement_group_id\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .gcs.v1.GangResourceRequest.Kind\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x17\n\x0fwaiting_seconds\x18\x04 \x01(\x01\x12)\n\x07options\x18\x05 \x03(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x17\n\x0f\x61llowed_options\x18\x06 \x03(\r\x12\'\n\x07missing\x18\x07 \x01(\x0b\x32\x16.gcs.v1.MissingBundles\x12\x12\n\ninfeasible\x18\x08 \x01(\x08\x12\x0c\n\x04name\x18\t \x01(\t\x12\x11\n\tnamespace\x18\n \x01(\t\x12 \n\x13\x61\x63tive_option_index\x18\x0b \x01(\rH\x00\x88\x01\x01\x12#\n\x04held\x18\x0c \x03(\x0b\x32\x15.gcs.v1.PlannedBundle\x12\x10\n\x08may_move\x18\r \x01(\x08\x12\x0f\n\x07\x63laimed\x18\x0e \x01(\x08\x12(\n\x0breservation\x18\x0f \x01(\x0b\x32\x13.gcs.v1.Reservation\x12\x1b\n\x13lapsed_reservations\x18\x10 \x01(\r\">\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x07\n\x03NEW\x10\x01\x12\n\n\x06REPAIR\x10\x02\x12\x0b\n\x07UPGRADE\x10\x03\x42\x16\n\x14_active_option_indexB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,7 +39,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MISSINGBUNDLES']._serialized_start=154
   _globals['_MISSINGBUNDLES']._serialized_end=282
   _globals['_GANGRESOURCEREQUEST']._serialized_start=285
-  _globals['_GANGRESOURCEREQUEST']._serialized_end=781
-  _globals['_GANGRESOURCEREQUEST_KIND']._serialized_start=695
-  _globals['_GANGRESOURCEREQUEST_KIND']._serialized_end=757
+  _globals['_GANGRESOURCEREQUEST']._serialized_end=852
+  _globals['_GANGRESOURCEREQUEST_KIND']._serialized_start=766
+  _globals['_GANGRESOURCEREQUEST_KIND']._serialized_end=828
 # @@protoc_insertion_point(module_scope)

@@ -131,6 +131,8 @@ class GangResourceRequest(google.protobuf.message.Message):
     HELD_FIELD_NUMBER: builtins.int
     MAY_MOVE_FIELD_NUMBER: builtins.int
     CLAIMED_FIELD_NUMBER: builtins.int
+    RESERVATION_FIELD_NUMBER: builtins.int
+    LAPSED_RESERVATIONS_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """The waiting group."""
     kind: Global___GangResourceRequest.Kind.ValueType
@@ -151,6 +153,8 @@ class GangResourceRequest(google.protobuf.message.Message):
     """For a repair: it may also give up what it holds, for the whole of any allowed option."""
     claimed: builtins.bool
     """It has claimed a placement, and waits only for work there to stop. It needs no new node."""
+    lapsed_reservations: builtins.int
+    """How many of its reservations have lapsed. If any has, it is stuck."""
     @property
     def options(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Always the group's whole scheduling_strategy."""
@@ -166,6 +170,10 @@ class GangResourceRequest(google.protobuf.message.Message):
     @property
     def held(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.group_pb2.PlannedBundle]:
         """Where those bundles are. A group that moves as a whole counts them as free."""
+
+    @property
+    def reservation(self) -> gcs_protos.v1.group_pb2.Reservation:
+        """Present while capacity on the present nodes is kept for it. New nodes may still be sooner."""
 
     def __init__(
         self,
@@ -184,9 +192,11 @@ class GangResourceRequest(google.protobuf.message.Message):
         held: collections.abc.Iterable[gcs_protos.v1.group_pb2.PlannedBundle] | None = ...,
         may_move: builtins.bool = ...,
         claimed: builtins.bool = ...,
+        reservation: gcs_protos.v1.group_pb2.Reservation | None = ...,
+        lapsed_reservations: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "missing", b"missing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "options", b"options", "placement_group_id", b"placement_group_id", "priority", b"priority", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "missing", b"missing", "reservation", b"reservation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "lapsed_reservations", b"lapsed_reservations", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "options", b"options", "placement_group_id", b"placement_group_id", "priority", b"priority", "reservation", b"reservation", "waiting_seconds", b"waiting_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___GangResourceRequest: typing_extensions.TypeAlias = GangResourceRequest

@@ -136,10 +136,24 @@ class Explanation(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     AHEAD_COUNT_FIELD_NUMBER: builtins.int
     AHEAD_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    RESERVED_NODE_IDS_FIELD_NUMBER: builtins.int
+    IN_THE_WAY_COUNT_FIELD_NUMBER: builtins.int
+    IN_THE_WAY_FIELD_NUMBER: builtins.int
+    LATEST_START_IN_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
     summary: builtins.str
-    """One sentence on where the group stands."""
+    """A few sentences on where the group stands."""
     ahead_count: builtins.int
-    """The number of waiting groups that rank higher."""
+    """The number of waiting groups that go before it. Its place in the queue is one more."""
+    queued: builtins.bool
+    """Whether the group asks for bundles, and so has a place in the queue."""
+    in_the_way_count: builtins.int
+    """The number of groups that have to leave before it can start."""
+    latest_start_in: builtins.float
+    """Seconds until it starts at the latest, unless other groups are placed there
+    first. Present only if all that is in its way has a known end.
+    """
     @property
     def options(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___OptionExplanation]:
         """One entry for each option."""
@@ -148,6 +162,18 @@ class Explanation(google.protobuf.message.Message):
     def ahead(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names or ids of the first few of them in the same namespace."""
 
+    @property
+    def reserved_node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes on which capacity is kept for it."""
+
+    @property
+    def in_the_way(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names or ids of the first few of them in the same namespace."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Who is in its way and when it starts at the latest, as sentences."""
+
     def __init__(
         self,
         *,
@@ -155,7 +181,15 @@ class Explanation(google.protobuf.message.Message):
         options: collections.abc.Iterable[Global___OptionExplanation] | None = ...,
         ahead_count: builtins.int = ...,
         ahead: collections.abc.Iterable[builtins.str] | None = ...,
+        queued: builtins.bool = ...,
+        reserved_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        in_the_way_count: builtins.int = ...,
+        in_the_way: collections.abc.Iterable[builtins.str] | None = ...,
+        latest_start_in: builtins.float | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "ahead_count", b"ahead_count", "options", b"options", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_latest_start_in", b"_latest_start_in", "latest_start_in", b"latest_start_in"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_latest_start_in", b"_latest_start_in", "ahead", b"ahead", "ahead_count", b"ahead_count", "in_the_way", b"in_the_way", "in_the_way_count", b"in_the_way_count", "latest_start_in", b"latest_start_in", "notes", b"notes", "options", b"options", "queued", b"queued", "reserved_node_ids", b"reserved_node_ids", "summary", b"summary"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_latest_start_in", b"_latest_start_in"]) -> typing.Literal["latest_start_in"] | None: ...
 
 Global___Explanation: typing_extensions.TypeAlias = Explanation

@@ -137,11 +137,13 @@ class Notice(google.protobuf.message.Message):
         DRAIN: Notice._Reason.ValueType  # 2
         """A node is being drained."""
         EVICTION: Notice._Reason.ValueType  # 3
-        """A group of higher rank needs the capacity."""
+        """A group that goes before this one needs the capacity."""
         OVERDUE_REPAIR: Notice._Reason.ValueType  # 4
         """A repair took longer than repair_timeout."""
         PAUSE: Notice._Reason.ValueType  # 5
         """The group is being paused."""
+        TIME_LIMIT: Notice._Reason.ValueType  # 6
+        """The group's time_limit is about to run out."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why bundles are taken away."""
@@ -153,11 +155,13 @@ class Notice(google.protobuf.message.Message):
     DRAIN: Notice.Reason.ValueType  # 2
     """A node is being drained."""
     EVICTION: Notice.Reason.ValueType  # 3
-    """A group of higher rank needs the capacity."""
+    """A group that goes before this one needs the capacity."""
     OVERDUE_REPAIR: Notice.Reason.ValueType  # 4
     """A repair took longer than repair_timeout."""
     PAUSE: Notice.Reason.ValueType  # 5
     """The group is being paused."""
+    TIME_LIMIT: Notice.Reason.ValueType  # 6
+    """The group's time_limit is about to run out."""
 
     NOTICE_ID_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -222,6 +226,7 @@ class PlannedMove(google.protobuf.message.Message):
     BUNDLES_FIELD_NUMBER: builtins.int
     EVICTED_GROUP_IDS_FIELD_NUMBER: builtins.int
     PASSED_OVER_FIELD_NUMBER: builtins.int
+    LOANS_FIELD_NUMBER: builtins.int
     reason: Global___Notice.Reason.ValueType
     """Why the group moves. EVICTION means that it only waits for others to leave."""
     option_index: builtins.int
@@ -238,6 +243,10 @@ class PlannedMove(google.protobuf.message.Message):
     def passed_over(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For each earlier option, why it was not taken."""
 
+    @property
+    def loans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Loan]:
+        """What the next placement will borrow."""
+
     def __init__(
         self,
         *,
@@ -246,10 +255,61 @@ class PlannedMove(google.protobuf.message.Message):
         bundles: collections.abc.Iterable[Global___PlannedBundle] | None = ...,
         evicted_group_ids: collections.abc.Iterable[builtins.str] | None = ...,
         passed_over: collections.abc.Iterable[builtins.str] | None = ...,
+        loans: collections.abc.Iterable[Global___Loan] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "evicted_group_ids", b"evicted_group_ids", "option_index", b"option_index", "passed_over", b"passed_over", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "evicted_group_ids", b"evicted_group_ids", "loans", b"loans", "option_index", b"option_index", "passed_over", b"passed_over", "reason", b"reason"]) -> None: ...
 
 Global___PlannedMove: typing_extensions.TypeAlias = PlannedMove
+
+@typing.final
+class Reservation(google.protobuf.message.Message):
+    """Where capacity that comes free is kept for a group that has waited long."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTION_INDEX_FIELD_NUMBER: builtins.int
+    BUNDLES_FIELD_NUMBER: builtins.int
+    PROGRESS_TIME_FIELD_NUMBER: builtins.int
+    option_index: builtins.int
+    """The option that it is kept for. The group still takes any that fits sooner."""
+    progress_time: builtins.float
+    """When it formed, or last came nearer to being ready."""
+    @property
+    def bundles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___PlannedBundle]:
+        """Where the missing bundles would go. Any of a node's devices will do."""
+
+    def __init__(
+        self,
+        *,
+        option_index: builtins.int = ...,
+        bundles: collections.abc.Iterable[Global___PlannedBundle] | None = ...,
+        progress_time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "option_index", b"option_index", "progress_time", b"progress_time"]) -> None: ...
+
+Global___Reservation: typing_extensions.TypeAlias = Reservation
+
+@typing.final
+class Loan(google.protobuf.message.Message):
+    """Capacity that a preemptible group has borrowed from a reservation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENDER_SEQUENCE_FIELD_NUMBER: builtins.int
+    LENDER_EPOCH_FIELD_NUMBER: builtins.int
+    lender_sequence: builtins.int
+    """The sequence of the waiting group, which may evict the borrower."""
+    lender_epoch: builtins.int
+    """The loan is void once the lender has another epoch."""
+    def __init__(
+        self,
+        *,
+        lender_sequence: builtins.int = ...,
+        lender_epoch: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lender_epoch", b"lender_epoch", "lender_sequence", b"lender_sequence"]) -> None: ...
+
+Global___Loan: typing_extensions.TypeAlias = Loan
 
 @typing.final
 class PlacementGroupTableData(google.protobuf.message.Message):
@@ -326,6 +386,12 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     NEXT_UPGRADE_TIME_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
     FORGOTTEN_EVENTS_FIELD_NUMBER: builtins.int
+    RESERVATION_FIELD_NUMBER: builtins.int
+    LAPSED_RESERVATIONS_FIELD_NUMBER: builtins.int
+    LAPSE_TIME_FIELD_NUMBER: builtins.int
+    LOANS_FIELD_NUMBER: builtins.int
+    HELD_SECONDS_FIELD_NUMBER: builtins.int
+    HELD_SINCE_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """Chosen by the daemon and never reused."""
     name: builtins.str
@@ -368,6 +434,16 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     """No upgrade is planned before this time."""
     forgotten_events: builtins.int
     """How many earlier events have been dropped from history."""
+    lapsed_reservations: builtins.int
+    """How many of its reservations have lapsed for lack of progress since it was last assigned
+    bundles. If any has, it is stuck behind work that may never end.
+    """
+    lapse_time: builtins.float
+    """When the last of them lapsed."""
+    held_seconds: builtins.float
+    """How long its earlier placements lasted, in sum. This counts against time_limit."""
+    held_since: builtins.float
+    """When the present placement began; a repair does not change it. 0 whenever bundles is empty."""
     @property
     def scheduling_strategy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Requirements only: the options, best first, with inherited fields filled in. Scheduling
@@ -408,6 +484,14 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     def history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.history_pb2.GroupEvent]:
         """Its latest events, oldest first, as many as fit in 4 KiB."""
 
+    @property
+    def reservation(self) -> Global___Reservation:
+        """Present while capacity is kept for the waiting group."""
+
+    @property
+    def loans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Loan]:
+        """What the present placement has borrowed."""
+
     def __init__(
         self,
         *,
@@ -441,9 +525,15 @@ class PlacementGroupTableData(google.protobuf.message.Message):
         next_upgrade_time: builtins.float = ...,
         history: collections.abc.Iterable[gcs_protos.v1.history_pb2.GroupEvent] | None = ...,
         forgotten_events: builtins.int = ...,
+        reservation: Global___Reservation | None = ...,
+        lapsed_reservations: builtins.int = ...,
+        lapse_time: builtins.float = ...,
+        loans: collections.abc.Iterable[Global___Loan] | None = ...,
+        held_seconds: builtins.float = ...,
+        held_since: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "history", b"history", "infeasible", b"infeasible", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy", "reservation", b"reservation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___PlacementGroupTableData: typing_extensions.TypeAlias = PlacementGroupTableData

@@ -45,6 +45,8 @@ class GroupEvent(google.protobuf.message.Message):
         """Someone asked it to resume."""
         REMOVED: GroupEvent._Kind.ValueType  # 7
         """It was removed. The cause is the group's removal_cause."""
+        RESERVATION_LAPSED: GroupEvent._Kind.ValueType  # 8
+        """Its reservation made no progress, so others were let in before it formed again."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What happened."""
@@ -65,6 +67,8 @@ class GroupEvent(google.protobuf.message.Message):
     """Someone asked it to resume."""
     REMOVED: GroupEvent.Kind.ValueType  # 7
     """It was removed. The cause is the group's removal_cause."""
+    RESERVATION_LAPSED: GroupEvent.Kind.ValueType  # 8
+    """Its reservation made no progress, so others were let in before it formed again."""
 
     KIND_FIELD_NUMBER: builtins.int
     OPTION_INDEX_FIELD_NUMBER: builtins.int

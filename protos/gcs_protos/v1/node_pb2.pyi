@@ -201,6 +201,22 @@ class Node(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ResourcesReservedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_ID_FIELD_NUMBER: builtins.int
     ALIVE_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
@@ -222,6 +238,10 @@ class Node(google.protobuf.message.Message):
     WHOLE_LOSS_FIELD_NUMBER: builtins.int
     OUTLIVES_AGENT_FIELD_NUMBER: builtins.int
     QUARANTINED_FIELD_NUMBER: builtins.int
+    CORDONED_FIELD_NUMBER: builtins.int
+    CORDONED_BY_FIELD_NUMBER: builtins.int
+    RESOURCES_RESERVED_FIELD_NUMBER: builtins.int
+    RESERVATION_COUNT_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
     alive: builtins.bool
@@ -256,6 +276,12 @@ class Node(google.protobuf.message.Message):
     """In ListNodes: it came back after a restore, and takes no bundle until an admin releases it.
     Of a node that the backup does not know, only the id and the hostname are given.
     """
+    cordoned: builtins.bool
+    """It takes no new bundles, and what runs on it is left in peace."""
+    cordoned_by: builtins.str
+    """While the node is cordoned: who asked for that."""
+    reservation_count: builtins.int
+    """How many waiting groups have a reservation here, whether or not anything is free yet."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What selectors and topology levels match."""
@@ -275,6 +301,10 @@ class Node(google.protobuf.message.Message):
     @property
     def resources_withheld(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """What work unknown to the daemon is using. It is left out of resources_available."""
+
+    @property
+    def resources_reserved(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The part of resources_available that is kept for waiting groups."""
 
     def __init__(
         self,
@@ -300,9 +330,13 @@ class Node(google.protobuf.message.Message):
         whole_loss: builtins.bool = ...,
         outlives_agent: builtins.bool = ...,
         quarantined: builtins.bool = ...,
+        cordoned: builtins.bool = ...,
+        cordoned_by: builtins.str = ...,
+        resources_reserved: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        reservation_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus_available", b"gpus_available", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "resources_available", b"resources_available", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "whole_loss", b"whole_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus_available", b"gpus_available", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "whole_loss", b"whole_loss"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

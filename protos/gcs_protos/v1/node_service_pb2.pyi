@@ -364,3 +364,89 @@ class UndrainNodeResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
 
 Global___UndrainNodeResponse: typing_extensions.TypeAlias = UndrainNodeResponse
+
+@typing.final
+class CordonNodeRequest(google.protobuf.message.Message):
+    """The node to cordon."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    NODE_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Optional; makes a retry safe."""
+    node_id: builtins.str
+    """A live node."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        node_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node_id", b"node_id", "request_id", b"request_id"]) -> None: ...
+
+Global___CordonNodeRequest: typing_extensions.TypeAlias = CordonNodeRequest
+
+@typing.final
+class CordonNodeResponse(google.protobuf.message.Message):
+    """The cordon is recorded."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> gcs_protos.v1.node_pb2.Node:
+        """Its present record."""
+
+    def __init__(
+        self,
+        *,
+        node: gcs_protos.v1.node_pb2.Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+Global___CordonNodeResponse: typing_extensions.TypeAlias = CordonNodeResponse
+
+@typing.final
+class UncordonNodeRequest(google.protobuf.message.Message):
+    """The node to open to new placements again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    NODE_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Optional; makes a retry safe."""
+    node_id: builtins.str
+    """A live node."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        node_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node_id", b"node_id", "request_id", b"request_id"]) -> None: ...
+
+Global___UncordonNodeRequest: typing_extensions.TypeAlias = UncordonNodeRequest
+
+@typing.final
+class UncordonNodeResponse(google.protobuf.message.Message):
+    """The cordon is lifted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> gcs_protos.v1.node_pb2.Node:
+        """Its present record."""
+
+    def __init__(
+        self,
+        *,
+        node: gcs_protos.v1.node_pb2.Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+Global___UncordonNodeResponse: typing_extensions.TypeAlias = UncordonNodeResponse

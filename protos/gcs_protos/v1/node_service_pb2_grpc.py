@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class NodeServiceStub(object):
-    """Joins, lists and drains nodes.
+    """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
     may stand for any number of nodes.
@@ -68,10 +68,20 @@ class NodeServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeResponse.FromString,
                 _registered_method=True)
+        self.CordonNode = channel.unary_unary(
+                '/gcs.v1.NodeService/CordonNode',
+                request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeResponse.FromString,
+                _registered_method=True)
+        self.UncordonNode = channel.unary_unary(
+                '/gcs.v1.NodeService/UncordonNode',
+                request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
-    """Joins, lists and drains nodes.
+    """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
     may stand for any number of nodes.
@@ -123,6 +133,20 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CordonNode(self, request, context):
+        """Stops new placements on a node, and leaves its groups where they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UncordonNode(self, request, context):
+        """Reverses a cordon.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -156,6 +180,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeResponse.SerializeToString,
             ),
+            'CordonNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.CordonNode,
+                    request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeResponse.SerializeToString,
+            ),
+            'UncordonNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UncordonNode,
+                    request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'gcs.v1.NodeService', rpc_method_handlers)
@@ -165,7 +199,7 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService(object):
-    """Joins, lists and drains nodes.
+    """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
     may stand for any number of nodes.
@@ -323,6 +357,60 @@ class NodeService(object):
             '/gcs.v1.NodeService/UndrainNode',
             gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeRequest.SerializeToString,
             gcs__protos_dot_v1_dot_node__service__pb2.UndrainNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CordonNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.NodeService/CordonNode',
+            gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_node__service__pb2.CordonNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UncordonNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.NodeService/UncordonNode',
+            gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

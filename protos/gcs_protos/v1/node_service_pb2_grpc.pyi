@@ -121,8 +121,40 @@ _NodeServiceUndrainNodeType = typing_extensions.TypeVar(
     ],
 )
 
-class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType]):
-    """Joins, lists and drains nodes.
+_NodeServiceCordonNodeType = typing_extensions.TypeVar(
+    '_NodeServiceCordonNodeType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+    ],
+)
+
+_NodeServiceUncordonNodeType = typing_extensions.TypeVar(
+    '_NodeServiceUncordonNodeType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+    ],
+)
+
+class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType, _NodeServiceCordonNodeType, _NodeServiceUncordonNodeType]):
+    """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
     may stand for any number of nodes.
@@ -154,6 +186,14 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.UndrainNodeRequest,
             gcs_protos.v1.node_service_pb2.UndrainNodeResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+            gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+            gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -182,6 +222,14 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.UndrainNodeRequest,
             gcs_protos.v1.node_service_pb2.UndrainNodeResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+            gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+            gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     EnrollAgent: _NodeServiceEnrollAgentType
@@ -208,6 +256,12 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
     UndrainNode: _NodeServiceUndrainNodeType
     """Reverses a drain."""
 
+    CordonNode: _NodeServiceCordonNodeType
+    """Stops new placements on a node, and leaves its groups where they are."""
+
+    UncordonNode: _NodeServiceUncordonNodeType
+    """Reverses a cordon."""
+
 NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         gcs_protos.v1.node_service_pb2.EnrollAgentRequest,
@@ -233,10 +287,18 @@ NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
         gcs_protos.v1.node_service_pb2.UndrainNodeRequest,
         gcs_protos.v1.node_service_pb2.UndrainNodeResponse,
     ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.CordonNodeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+        gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+    ],
 ]
 
 class NodeServiceServicer(metaclass=abc.ABCMeta):
-    """Joins, lists and drains nodes.
+    """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
     may stand for any number of nodes.
@@ -295,5 +357,21 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.node_service_pb2.UndrainNodeResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.UndrainNodeResponse]]:
         """Reverses a drain."""
+
+    @abc.abstractmethod
+    def CordonNode(
+        self,
+        request: gcs_protos.v1.node_service_pb2.CordonNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.node_service_pb2.CordonNodeResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.CordonNodeResponse]]:
+        """Stops new placements on a node, and leaves its groups where they are."""
+
+    @abc.abstractmethod
+    def UncordonNode(
+        self,
+        request: gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.node_service_pb2.UncordonNodeResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.UncordonNodeResponse]]:
+        """Reverses a cordon."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

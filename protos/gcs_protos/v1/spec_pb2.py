@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/spec.proto\x12\x06gcs.v1\"\xe9\x01\n\nBundleSpec\x12\x34\n\tresources\x18\x01 \x03(\x0b\x32!.gcs.v1.BundleSpec.ResourcesEntry\x12=\n\x0elabel_selector\x18\x02 \x03(\x0b\x32%.gcs.v1.BundleSpec.LabelSelectorEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12LabelSelectorEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\rTopologyLevel\x12\r\n\x05label\x18\x01 \x01(\t\x12\"\n\x08strategy\x18\x02 \x01(\x0e\x32\x10.gcs.v1.Strategy\"\xad\x02\n\x10SchedulingOption\x12#\n\x07\x62undles\x18\x01 \x03(\x0b\x32\x12.gcs.v1.BundleSpec\x12\"\n\x08strategy\x18\x02 \x01(\x0e\x32\x10.gcs.v1.Strategy\x12\'\n\x08topology\x18\x03 \x03(\x0b\x32\x15.gcs.v1.TopologyLevel\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x38\n\x08metadata\x18\x05 \x03(\x0b\x32&.gcs.v1.SchedulingOption.MetadataEntry\x12\x1b\n\x0e\x66\x61llback_after\x18\x06 \x01(\x01H\x00\x88\x01\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_fallback_after\"\xb4\x01\n\x06Policy\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x13\n\x0bpreemptible\x18\x02 \x01(\x08\x12\x16\n\x0e\x66\x61llback_after\x18\x03 \x01(\x01\x12\x0f\n\x07upgrade\x18\x04 \x01(\x08\x12\x1b\n\x0erepair_timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cgrace_period\x18\x06 \x01(\x01H\x01\x88\x01\x01\x42\x11\n\x0f_repair_timeoutB\x0f\n\r_grace_period\"\x8b\x01\n\x12PlacementGroupSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x35\n\x13scheduling_strategy\x18\x02 \x03(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x1e\n\x06policy\x18\x03 \x01(\x0b\x32\x0e.gcs.v1.Policy\x12\x10\n\x08\x64\x65tached\x18\x04 \x01(\x08*^\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x08\n\x04PACK\x10\x01\x12\n\n\x06SPREAD\x10\x02\x12\x0f\n\x0bSTRICT_PACK\x10\x03\x12\x11\n\rSTRICT_SPREAD\x10\x04\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/spec.proto\x12\x06gcs.v1\"\xe9\x01\n\nBundleSpec\x12\x34\n\tresources\x18\x01 \x03(\x0b\x32!.gcs.v1.BundleSpec.ResourcesEntry\x12=\n\x0elabel_selector\x18\x02 \x03(\x0b\x32%.gcs.v1.BundleSpec.LabelSelectorEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12LabelSelectorEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\rTopologyLevel\x12\r\n\x05label\x18\x01 \x01(\t\x12\"\n\x08strategy\x18\x02 \x01(\x0e\x32\x10.gcs.v1.Strategy\"\xad\x02\n\x10SchedulingOption\x12#\n\x07\x62undles\x18\x01 \x03(\x0b\x32\x12.gcs.v1.BundleSpec\x12\"\n\x08strategy\x18\x02 \x01(\x0e\x32\x10.gcs.v1.Strategy\x12\'\n\x08topology\x18\x03 \x03(\x0b\x32\x15.gcs.v1.TopologyLevel\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x38\n\x08metadata\x18\x05 \x03(\x0b\x32&.gcs.v1.SchedulingOption.MetadataEntry\x12\x1b\n\x0e\x66\x61llback_after\x18\x06 \x01(\x01H\x00\x88\x01\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_fallback_after\"\xdc\x01\n\x06Policy\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x13\n\x0bpreemptible\x18\x02 \x01(\x08\x12\x16\n\x0e\x66\x61llback_after\x18\x03 \x01(\x01\x12\x0f\n\x07upgrade\x18\x04 \x01(\x08\x12\x1b\n\x0erepair_timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cgrace_period\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ntime_limit\x18\x07 \x01(\x01H\x02\x88\x01\x01\x42\x11\n\x0f_repair_timeoutB\x0f\n\r_grace_periodB\r\n\x0b_time_limit\"\x8b\x01\n\x12PlacementGroupSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x35\n\x13scheduling_strategy\x18\x02 \x03(\x0b\x32\x18.gcs.v1.SchedulingOption\x12\x1e\n\x06policy\x18\x03 \x01(\x0b\x32\x0e.gcs.v1.Policy\x12\x10\n\x08\x64\x65tached\x18\x04 \x01(\x08*^\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x08\n\x04PACK\x10\x01\x12\n\n\x06SPREAD\x10\x02\x12\x0f\n\x0bSTRICT_PACK\x10\x03\x12\x11\n\rSTRICT_SPREAD\x10\x04\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BUNDLESPEC_LABELSELECTORENTRY']._serialized_options = b'8\001'
   _globals['_SCHEDULINGOPTION_METADATAENTRY']._loaded_options = None
   _globals['_SCHEDULINGOPTION_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_STRATEGY']._serialized_start=969
-  _globals['_STRATEGY']._serialized_end=1063
+  _globals['_STRATEGY']._serialized_start=1009
+  _globals['_STRATEGY']._serialized_end=1103
   _globals['_BUNDLESPEC']._serialized_start=37
   _globals['_BUNDLESPEC']._serialized_end=270
   _globals['_BUNDLESPEC_RESOURCESENTRY']._serialized_start=168
@@ -53,7 +53,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCHEDULINGOPTION_METADATAENTRY']._serialized_start=576
   _globals['_SCHEDULINGOPTION_METADATAENTRY']._serialized_end=623
   _globals['_POLICY']._serialized_start=645
-  _globals['_POLICY']._serialized_end=825
-  _globals['_PLACEMENTGROUPSPEC']._serialized_start=828
-  _globals['_PLACEMENTGROUPSPEC']._serialized_end=967
+  _globals['_POLICY']._serialized_end=865
+  _globals['_PLACEMENTGROUPSPEC']._serialized_start=868
+  _globals['_PLACEMENTGROUPSPEC']._serialized_end=1007
 # @@protoc_insertion_point(module_scope)

@@ -93,7 +93,7 @@ class BundleSpec(google.protobuf.message.Message):
     LABEL_SELECTOR_FIELD_NUMBER: builtins.int
     @property
     def resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """Amounts in natural units. "memory" is whole bytes; others round to 0.0001. "GPU" is counted
+        """Amounts in natural units. "memory" is whole bytes; others round down to 0.0001. "GPU" is counted
         per device: a fraction lives on one device, and an amount above 1 must be whole.
         """
 
@@ -209,10 +209,13 @@ class Policy(google.protobuf.message.Message):
     UPGRADE_FIELD_NUMBER: builtins.int
     REPAIR_TIMEOUT_FIELD_NUMBER: builtins.int
     GRACE_PERIOD_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
     priority: builtins.int
     """Higher goes first; equal priorities go in the order of creation."""
     preemptible: builtins.bool
-    """Whether a group of strictly higher priority may evict this one."""
+    """Whether a group of strictly higher priority may evict this one. Such a group may also borrow
+    capacity that is reserved for a waiting group, which may then evict it too.
+    """
     fallback_after: builtins.float
     """How long to hold out for the primary before fallbacks are allowed."""
     upgrade: builtins.bool
@@ -223,6 +226,10 @@ class Policy(google.protobuf.message.Message):
     """
     grace_period: builtins.float
     """How long running work has to save itself before a planned move. Unset means 30."""
+    time_limit: builtins.float
+    """How long the group may hold bundles, summed over its placements. Its work gets notice
+    grace_period before, and then it is removed. Unset means no limit.
+    """
     def __init__(
         self,
         *,
@@ -232,13 +239,16 @@ class Policy(google.protobuf.message.Message):
         upgrade: builtins.bool = ...,
         repair_timeout: builtins.float | None = ...,
         grace_period: builtins.float | None = ...,
+        time_limit: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "_repair_timeout", b"_repair_timeout", "grace_period", b"grace_period", "repair_timeout", b"repair_timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "_repair_timeout", b"_repair_timeout", "fallback_after", b"fallback_after", "grace_period", b"grace_period", "preemptible", b"preemptible", "priority", b"priority", "repair_timeout", b"repair_timeout", "upgrade", b"upgrade"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "_repair_timeout", b"_repair_timeout", "_time_limit", b"_time_limit", "grace_period", b"grace_period", "repair_timeout", b"repair_timeout", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "_repair_timeout", b"_repair_timeout", "_time_limit", b"_time_limit", "fallback_after", b"fallback_after", "grace_period", b"grace_period", "preemptible", b"preemptible", "priority", b"priority", "repair_timeout", b"repair_timeout", "time_limit", b"time_limit", "upgrade", b"upgrade"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_period", b"_grace_period"]) -> typing.Literal["grace_period"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repair_timeout", b"_repair_timeout"]) -> typing.Literal["repair_timeout"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_time_limit", b"_time_limit"]) -> typing.Literal["time_limit"] | None: ...
 
 Global___Policy: typing_extensions.TypeAlias = Policy
 

@@ -48,11 +48,11 @@ def test_release_skips_what_is_lost():
 def test_room_is_what_one_bundle_could_get():
     cluster = cluster_of(a=node(CPU=4, GPU=2))
     assert cluster.take(gpus(0.3), [Slot("a", (0,))])
-    assert cluster.room("a") == {"CPU": 40_000, "GPU": 10_000}
+    assert cluster.node("a").room() == {"CPU": 40_000, "GPU": 10_000}
     assert cluster.take(gpus(0.6), [Slot("a", (1,))])
-    assert cluster.room("a")["GPU"] == 7_000
-    assert cluster.could_hold("a", option(gpus(1, 0.7)))
-    assert not cluster.could_hold("a", option(gpus(1, 0.8)))
+    assert cluster.node("a").room()["GPU"] == 7_000
+    assert cluster.node("a").holds(option(gpus(1, 0.7)).bundles[1])
+    assert not cluster.node("a").holds(option(gpus(1, 0.8)).bundles[1])
 
 
 def test_a_new_node_inherits_nothing_from_one_that_left():

@@ -1,0 +1,138 @@
+"""Judges how soon nodes will be ready for a waiting group, and finds those that will be first.
+
+Only a time limit says when work ends. Without one, fewer groups in the way are taken to be sooner,
+and so are younger ones. Ages are taken as of when the wait began: were they to grow, a reservation
+would keep leaving work that is nearly done for work that has just begun.
+"""
+
+import math
+from collections.abc import Iterable
+
+from gcs.core.placement import NoFit, Undecided
+from gcs.core.placement.node import RELEASE, Footprint
+from gcs.core.policy.departures import Departures, cheapest_departures, make_room
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.slicing import Sliced, for_each
+from gcs.core.state.candidates import candidates_of
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, Leaver, PendingRequest
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.reservations import Readiness, WaitReservation
+
+_BLOCKER = 1_000
+_AGE = 6 * 3600.0
+"""Work that had run for this long counts as much as one more group."""
+_AHEAD = 100
+"""How much more a group counts if it goes before the waiting one."""
+_WEIGHED_PER_SLICE = 1000
+
+_EVICTABLE, _ENDING, _ENDLESS, _STALLED = range(4)
+
+
+class Forecast:
+    """The view of one pending request."""
+
+    def __init__(
+        self, state: ClusterState, policy: SchedulingPolicy, request: PendingRequest
+    ) -> None:
+        self._state, self._policy, self._request = state, policy, request
+        self._group, status = request.group, request.group.status
+        self._since = max(status.waiting_since, status.lapse_time)
+        self._timeout = state.hold_timeout(request.group)
+        self._stalled_before = status.lapse_time - self._timeout / 2
+
+    def soonest(self, *, behind_only: bool = False) -> Sliced[Departures | NoFit | Undecided]:
+        """Find the placement that will be ready first, around what earlier groups have reserved.
+
+        With `behind_only`, no group that goes before this one may be in its way.
+        """
+        state, leavers = self._state, list[Leaver]()
+
+        def weigh(other: Group) -> None:
+            if not (behind_only and self._is_ahead(other)) and (leaver := self._weigh(other)):
+                leavers.append(leaver)
+
+        yield from for_each(list(state.placed), weigh, _WEIGHED_PER_SLICE)
+        leavers.sort(key=lambda leaver: (leaver.level, leaver.cost))
+        earlier = self._earlier(state.reservations.waiting.values())
+        reserved = [footprint for r in earlier for footprint in r.footprints.values()]
+        candidates = [c._replace(reserved=reserved) for c in candidates_of(state, self._request)]
+        return (yield from cheapest_departures(state, candidates, leavers.__iter__))
+
+    def on_node(
+        self, node: NodeInfo, footprint: Footprint, whole: bool
+    ) -> tuple[list[Leaver], Readiness] | None:
+        """Who is in the way of some bundles on a node, or None if waiting there is of no use.
+
+        `whole` says that the group would give up its own bundles for these.
+        """
+        state = self._state
+        if not node.alive or node.closed:
+            return None
+        earlier = self._earlier(state.reservations.waiting_on(node))
+        kept = [reservation.footprints[node] for reservation in earlier]
+        own = self._group.held_on(node) if whole else []
+        free = state.capacity.node(node.id).changed_by(own, RELEASE)
+        leavers = sorted(
+            filter(None, map(self._weigh, state.residents[node])),
+            key=lambda leaver: (not self._gives_way(leaver), leaver.level, leaver.cost),
+        )
+        residents = [(leaver, leaver.group.held_on(node)) for leaver in leavers]
+        made = make_room(free, residents, lambda after: after.less(kept).covers(footprint))
+        return made and (made[0], self.summarize(made[0]))
+
+    def blockers(self, reservation: WaitReservation) -> list[Leaver]:
+        """Who is in the way of the group's reservation; nobody, if that no longer stands."""
+        reserved, blockers = self._group.status.reservation, dict[Group, Leaver]()
+        assert reserved
+        whole = len(reserved.slots) == len(self._group.options[reserved.option_index].bundles)
+        for node, footprint in reservation.footprints.items():
+            if (judged := self.on_node(node, footprint, whole)) is None:
+                return []
+            blockers |= {leaver.group: leaver for leaver in judged[0]}
+        return list(blockers.values())
+
+    def summarize(self, blockers: list[Leaver]) -> Readiness:
+        """How soon some groups will all have left."""
+        return Readiness.of(map(self._readiness, blockers))
+
+    def _readiness(self, blocker: Leaver) -> Readiness:
+        state, other = self._state, blocker.group
+        exclusive, end = self._gives_way(blocker), other.expires_at(state.clock.now)
+        if blocker.level[1] == _EVICTABLE:
+            notice = min(other.policy.grace_period, state.settings.max_grace_period)
+            return Readiness(exclusive=exclusive, ends_by=state.safe_until(other), notice=notice)
+        busy_until = end if end < math.inf else 0
+        return Readiness(blocker.level, blocker.cost, exclusive, True, busy_until, end)
+
+    def _weigh(self, other: Group) -> Leaver | None:
+        policy, placement = self._policy, other.status.placement
+        if other is self._group or placement is None or other.cache.lost_node:
+            return None
+        if policy.could_evict(self._group, other):
+            return Leaver(other, (False, _EVICTABLE), 1)
+        is_ahead = self._is_ahead(other)
+        began, now = other.status.held_since, self._state.clock.now
+        cost = int(_BLOCKER * (1 + max(0, self._since - began) / _AGE)) * (
+            _AHEAD if is_ahead else 1
+        )
+        if (end := other.expires_at(now)) <= now + self._timeout:
+            return Leaver(other, (is_ahead, _ENDING, end), cost)
+        if end == math.inf and began <= self._stalled_before:
+            return Leaver(other, (True, _STALLED), cost)
+        return Leaver(other, (is_ahead, _ENDLESS), cost)
+
+    def _gives_way(self, blocker: Leaver) -> bool:
+        """Whether a group may be evicted or has passed the waiting one, unlike older work."""
+        policy, other = self._policy, blocker.group
+        if blocker.level[1] == _EVICTABLE:
+            return True
+        if policy.outranks(self._group, other):
+            return other.status.held_since >= self._group.status.waiting_since
+        return not self._is_ahead(other)
+
+    def _earlier(self, among: Iterable[WaitReservation]) -> list[WaitReservation]:
+        return [reservation for reservation in among if self._is_ahead(reservation.group)]
+
+    def _is_ahead(self, other: Group) -> bool:
+        return self._policy.precedes(self._policy.position(other), self._request.position)

@@ -1,0 +1,173 @@
+"""Follows one waiting group's reservation: its progress, its moves to better nodes, its lapse."""
+
+import math
+
+from gcs.core.placement import Candidate, Slot
+from gcs.core.placement.layout import is_laid_out
+from gcs.core.placement.node import footprints
+from gcs.core.policy.departures import Departures
+from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.readiness import Forecast
+from gcs.core.state import transitions
+from gcs.core.state.candidates import candidates_of
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, PendingRequest, RequestKind, ReservedSlots
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.reservations import Readiness
+
+_SHAPES_COMPARED = 4
+_WORTH_MOVING = 0.9
+"""A reservation moves only to where it costs less than this share of what it does now."""
+
+
+def may_reserve(request: PendingRequest) -> bool:
+    """An upgrade is not starving, and a planned move has its capacity already."""
+    return request.kind is not RequestKind.UPGRADE and not request.moving
+
+
+class Tracker:
+    """Keeps the `Readiness` of a reservation true."""
+
+    def __init__(self, state: ClusterState, policy: SchedulingPolicy, group: Group) -> None:
+        self._state, self._policy, self._group = state, policy, group
+        self.needs_plan = False
+        """Whether waiting on its present nodes is of no use."""
+        self.could_improve = False
+        """Whether a search might find nodes that will be ready sooner."""
+        self._candidate: Candidate | None = None
+        self._by_node: dict[NodeInfo, Readiness] = {}
+        self._worst: list[NodeInfo] = []
+        """For each kind of footprint, the node that will be ready last."""
+        self._nearest: tuple[tuple[float, ...], int] | None = None
+        """The lowest level and cost so far. Only a new low is progress."""
+
+    def adopt(self, plan: Departures | None) -> bool:
+        """Move to a plan if it is better. Returns whether the group has a reservation."""
+        state, group = self._state, self._group
+        present = None if self.needs_plan else state.reservations.waiting.get(group)
+        self.needs_plan = self.could_improve = False
+        judged = plan and plan.leavers and self._judge(plan.candidate, plan.slots)
+        if plan and judged:
+            if not present or _is_sooner(Readiness.of(judged.values()), present.readiness):
+                self._move(plan.candidate, plan.slots, judged)
+        elif not present:
+            transitions.drop_reservation(state, group)
+        return group.status.reservation is not None
+
+    def reconcile(self) -> float:
+        """End the reservation if it has lapsed or is not wanted. Returns when it would lapse."""
+        state, group = self._state, self._group
+        reserved, request = group.status.reservation, group.cache.request
+        if reserved is None:
+            return math.inf
+        candidates = candidates_of(state, request) if request and may_reserve(request) else ()
+        candidate = next((c for c in candidates if _is_for(reserved, c)), None)
+        if candidate is None:
+            transitions.drop_reservation(state, group)
+            return math.inf
+        is_restored, self._candidate = self._candidate is None, candidate
+        if is_restored:
+            judged = self._judge(candidate, reserved.slots)
+            self.needs_plan = judged is None
+            self._publish(judged or {})
+        # Waiting for time limits is progress too, however far off they are.
+        ends_by = state.reservations.waiting[group].readiness.ends_by
+        since = max(reserved.progress_time, ends_by if ends_by < math.inf else 0)
+        if state.clock.now >= (lapses_at := since + state.hold_timeout(group)):
+            transitions.lapse_reservation(state, group)
+        return lapses_at
+
+    def node_changed(self, node: NodeInfo) -> None:
+        """Judge a reserved node again, or see whether another has become better."""
+        reservation = self._state.reservations.waiting.get(self._group)
+        if self.needs_plan or not (reservation and self._candidate):
+            return
+        request, whole = self._request, not self._candidate.fixed
+        forecast = Forecast(self._state, self._policy, request)
+        if node in reservation.nodes:
+            if judged := forecast.on_node(node, reservation.footprints[node], whole):
+                self._publish(self._by_node | {node: judged[1]})
+            else:
+                self.needs_plan = True
+        elif node.usable:
+            for worst in self._worst:
+                judged = forecast.on_node(node, reservation.footprints[worst], whole)
+                is_better = judged and _is_sooner(judged[1], self._by_node[worst])
+                if judged and is_better and self._swap(worst, node, judged[1]):
+                    return
+                self.could_improve |= bool(is_better)
+            self.could_improve |= len(request.allowed) > 1 and reservation.readiness.is_contested
+
+    @property
+    def _request(self) -> PendingRequest:
+        assert self._group.cache.request
+        return self._group.cache.request
+
+    def _judge(
+        self, candidate: Candidate, slots: dict[int, Slot]
+    ) -> dict[NodeInfo, Readiness] | None:
+        forecast, by_node = Forecast(self._state, self._policy, self._request), {}
+        bundles = candidate.option.bundles
+        for footprint in footprints([(bundles[index], slot) for index, slot in slots.items()]):
+            node = self._state.nodes.get(footprint.node_id)
+            if not (node and (judged := forecast.on_node(node, footprint, not candidate.fixed))):
+                return None
+            by_node[node] = judged[1]
+        return by_node
+
+    def _swap(self, old: NodeInfo, new: NodeInfo, readiness: Readiness) -> bool:
+        """Put one node in another's place, if the option's selectors and strategies allow that."""
+        candidate, reserved = self._candidate, self._group.status.reservation
+        assert candidate and reserved
+        moved = {
+            index: Slot(new.id, slot.devices)
+            for index, slot in reserved.slots.items()
+            if slot.node_id == old.id
+        }
+        slots = reserved.slots | moved
+        kept = [slot for slot in candidate.fixed if slot]
+        capacity, option = self._state.capacity, candidate.option
+        matches = all(capacity.node(new.id).matches(option.bundles[index]) for index in moved)
+        if not (matches and is_laid_out(capacity, option, [*kept, *slots.values()])):
+            return False
+        by_node = {node: ready for node, ready in self._by_node.items() if node is not old}
+        self._move(candidate, slots, by_node | {new: readiness})
+        return True
+
+    def _move(
+        self, candidate: Candidate, slots: dict[int, Slot], judged: dict[NodeInfo, Readiness]
+    ) -> None:
+        state, old, self._candidate = self._state, self._group.status.reservation, candidate
+        progress_time = old.progress_time if old else state.clock.now
+        transitions.reserve(state, self._group, candidate.option_index, slots, progress_time)
+        self._publish(judged)
+
+    def _publish(self, by_node: dict[NodeInfo, Readiness]) -> None:
+        state, group = self._state, self._group
+        reservation, readiness = state.reservations.waiting[group], Readiness.of(by_node.values())
+        before, reservation.readiness, self._by_node = reservation.readiness, readiness, by_node
+        shapes = {
+            reservation.footprints[node][1:]: node
+            for node in sorted(by_node, key=lambda node: by_node[node][:2])
+            if by_node[node].cost
+        }
+        self._worst = list(shapes.values())[-_SHAPES_COMPARED:]
+        if by_node and (self._nearest is None or readiness[:2] < self._nearest):
+            if self._nearest is not None:
+                transitions.note_progress(state, group)
+            self._nearest = readiness[:2]
+        if readiness.admits_more_than(before):
+            state.offer(reservation.nodes)
+        if readiness.ends_by != before.ends_by:
+            state.enqueue(group)
+
+
+def _is_sooner(new: Readiness, old: Readiness) -> bool:
+    return new.level < old.level or (new.level == old.level and new.cost < old.cost * _WORTH_MOVING)
+
+
+def _is_for(reserved: ReservedSlots, candidate: Candidate) -> bool:
+    """Whether reserved slots are for just the bundles that a candidate lacks."""
+    fixed = candidate.fixed or [None] * len(candidate.option.bundles)
+    lacking = {index for index, slot in enumerate(fixed) if slot is None}
+    return candidate.option_index == reserved.option_index and lacking == reserved.slots.keys()

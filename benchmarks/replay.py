@@ -10,9 +10,8 @@ on which it runs `--slowdown` times as long.
 """
 
 import argparse
-import heapq
-import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -20,11 +19,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import trace
-from gcs.core import GroupSpec, Scheduler, SchedulerSettings
+from benchmarks.virtual import VirtualCluster
+from gcs.core import GroupChange, GroupSpec
+from gcs.core.state.events import Assigned
 from gcs_common.model.labels import ACCELERATOR_TYPE, parse_selector
-from gcs_common.model.nodes import parse_node
 from gcs_common.model.requirements import Requirements, parse_requirements
-from gcs_protos.v1.node_pb2 import HoldingReport, NodeSpec
+from gcs_protos.v1.node_pb2 import NodeSpec
 from gcs_protos.v1.spec_pb2 import BundleSpec, PlacementGroupSpec, Policy, SchedulingOption
 
 PATIENCE = {"No fallbacks": None, "Fallbacks": 0.0, "Fallbacks after 10 min": 600.0}
@@ -99,52 +99,22 @@ def replay(
     nodes: Sequence[NodeSpec], pods: Sequence[trace.Pod], patience: float | None, slowdown: float
 ) -> list[Run]:
     """Run every pod to its end. Nodes confirm their bundles at once."""
-    scheduler = Scheduler(SchedulerSettings(), 0.0)
-    for sequence, spec in enumerate(nodes):
-        node = parse_node(spec)
-        node.sequence = sequence
-        scheduler.add_node(node)
-    pods = sorted(pods, key=lambda pod: pod.created)
-    events = [(pod.created, number) for number, pod in enumerate(pods)]
-    runs: dict[int, Run] = {}
-    while events or len(runs) < len(pods):
-        wake_at = scheduler.wake_at
-        now = min(events[0][0] if events else math.inf, math.inf if wake_at is None else wake_at)
-        if now == math.inf:
-            raise RuntimeError(f"{len(pods) - len(runs)} pods wait on an idle cluster")
-        scheduler.advance(now)
-        while events and events[0][0] <= now:
-            _, number = heapq.heappop(events)
-            if number in runs:
-                scheduler.remove(str(number), "finished")
-            else:
-                asked = requirements(pods[number], patience)
-                scheduler.create([GroupSpec(str(number), number, "", "default", "", asked)])
-        for number, option_index in _place(scheduler):
-            pod = pods[number]
-            end = now + (pod.deleted - pod.created) * (slowdown if option_index else 1)
-            runs[number] = Run(pod, now, end, option_index)
-            heapq.heappush(events, (end, number))
-    return list(runs.values())
+    runs: list[Run] = []
 
+    def on_change(change: GroupChange) -> None:
+        for event in change.events:
+            if isinstance(event, Assigned):
+                pod, index = pods[change.spec.sequence], event.option_index
+                end = cluster.now + (pod.deleted - pod.created) * (slowdown if index else 1)
+                runs.append(Run(pod, cluster.now, end, index))
+                cluster.at(end, partial(cluster.scheduler.remove, change.spec.id, "finished"))
 
-def _place(scheduler: Scheduler) -> list[tuple[int, int]]:
-    """Step until the scheduler rests, and return the pods that it placed with their options."""
-    placed = []
-    busy = True
-    while busy:
-        decisions = scheduler.step()
-        busy = decisions.busy
-        for holding in decisions.assignments:
-            if holding.bundles:
-                busy, group_id = True, holding.placement_group_id
-                placed.append((int(group_id), holding.option_index))
-                scheduler.report(
-                    HoldingReport(
-                        node_id=holding.node_id, placement_group_id=group_id, epoch=holding.epoch
-                    )
-                )
-    return placed
+    cluster, pods = VirtualCluster(nodes, on_change), sorted(pods, key=lambda pod: pod.created)
+    for number, pod in enumerate(pods):
+        spec = GroupSpec(str(number), number, "", "default", "", requirements(pod, patience))
+        cluster.at(pod.created, partial(cluster.scheduler.create, [spec]))
+    cluster.run_until(lambda: len(runs) == len(pods))
+    return runs
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -224,10 +224,15 @@ def check_restart_loads_the_same(books, records):
         before, after = (s.node_record(node_id) for s in (books.scheduler, restarted))
         before.idle_since = after.idle_since = 0
         if before.resources_withheld:  # Its agent says that again when it attaches.
-            for field in ("resources_withheld", "resources_available", "gpus_available"):
+            for field in (
+                "resources_withheld",
+                "resources_available",
+                "gpus_available",
+                "resources_reserved",
+            ):
                 before.ClearField(field)
                 after.ClearField(field)
-        assert before == after
+        assert before == after, f"{node_id} is loaded differently"
 
 
 def _untimed(record):

@@ -1,11 +1,16 @@
 """Priority and preemption."""
 
 import random
+from itertools import combinations
 
 import pytest
 
+from benchmarks.virtual import VirtualCluster
+from gcs.core import GroupSpec
+from gcs.core.views import explain
 from gcs_common.model.requirements import parse_requirements
-from tests.core.world import cpu, gpu, option
+from gcs_protos.v1.node_pb2 import NodeSpec
+from tests.core.world import World, cpu, gpu, option, requirements
 from tests.simulation.oracle import Oracle
 
 
@@ -124,3 +129,172 @@ def test_brute_force_can_spare_no_victim(world, seed):
     staying = [group.record for group in groups if group not in victims]
     assert victims and oracle.fits(wanted, staying)
     assert not any(oracle.fits(wanted, [*staying, victim.record]) for victim in victims)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_brute_force_finds_no_lower_victims_and_none_that_stop_less(world, seed):
+    pick = random.Random(seed).choice
+    for node_id in "abc":
+        world.add_node(node_id, {"rack": pick("xy")}, CPU=4, GPU=pick([2, 4]))
+    shapes = [
+        gpu(0.5),
+        gpu(1),
+        gpu(1),
+        gpu(2),
+        gpu(3),
+        gpu(1, 1),
+        gpu(2, 2),
+        [{"CPU": 2, "GPU": 1}],
+    ]
+    groups = [
+        world.create(
+            option(pick(shapes), pick(["PACK", "SPREAD"])),
+            priority=priority,
+            preemptible=pick([True] * 5 + [False]),
+            working=True,
+        )
+        for priority in sorted((pick([0, 0, 1, 2]) for _ in range(9)), reverse=True)
+    ]
+    for group in [group for group in groups if not group.nodes]:
+        groups.remove(group)
+        world.remove(group)
+    wanted = option(
+        pick([gpu(2), gpu(2, 2), gpu(1, 1, 1), gpu(0.6, 0.6), [{"CPU": 3}, {"GPU": 2}]]),
+        pick(["PACK", "STRICT_PACK", "STRICT_SPREAD"]),
+        topology=pick([None, {"rack": "STRICT_PACK"}]),
+    )
+    oracle, records = Oracle([], world.nodes.values()), {g: g.record for g in groups}
+    planned, urgent = world.plan(wanted, priority=3), world.create(wanted, priority=3)
+    (parsed,) = parse_requirements(urgent.record).options
+
+    def harm(victims):
+        bundles = [b.resources for v in victims for b in v.scheduling_strategy[0].bundles]
+        totals = (sum(bundle.get(name, 0) for bundle in bundles) for name in ("GPU", "CPU"))
+        return max((victim.policy.priority for victim in victims), default=-1), *totals
+
+    evictable = [group for group in groups if group.policy.preemptible]
+    subsets = [s for size in range(len(evictable) + 1) for s in combinations(evictable, size)]
+    enough = (
+        subset
+        for subset in sorted(subsets, key=harm)
+        if oracle.fits(parsed, [records[group] for group in groups if group not in subset])
+    )
+    victims = [group for group in groups if group.reason == "EVICTION"]
+    assert harm(victims) == harm(next(enough, ()))
+    if victims:
+        assert "evicting" in planned.summary and planned.in_the_way_count == len(victims)
+
+
+def test_two_low_victims_go_before_one_of_a_higher_priority(world):
+    world.add_nodes("ab", GPU=8)
+    middle = world.create(gpu(8), preemptible=True, priority=50)
+    low = [world.create(gpu(4), preemptible=True) for _ in range(2)]
+    world.create(gpu(8), priority=100)
+    assert (middle.epoch, {group.state for group in low}) == (1, {"RESCHEDULING"})
+
+
+def test_a_fallback_is_taken_if_its_victims_are_of_a_lower_priority(world):
+    world.add_node("a", GPU=1, CPU=1)
+    middle = world.create(gpu(1), preemptible=True, priority=50)
+    world.create(cpu(1), preemptible=True)
+    assert (world.create(gpu(1), cpu(1), priority=100).option, middle.epoch) == (1, 1)
+
+
+def test_a_small_group_goes_before_a_later_gang(world):
+    world.add_nodes("abcd", GPU=8)
+    world.add_node("e", GPU=1)
+    small, gang = (world.create(shape, preemptible=True) for shape in (gpu(1), gpu(8) * 4))
+    world.create(gpu(1), priority=1)
+    assert (small.state, gang.epoch) == ("RESCHEDULING", 1)
+
+
+def test_of_equals_the_latest_goes(world):
+    world.add_node("a", GPU=2)
+    early = world.create(gpu(1), preemptible=True)
+    world.wait(1)
+    late = world.create(gpu(1), preemptible=True)
+    world.create(gpu(1), priority=1)
+    assert (early.state, late.state) == ("CREATED", "RESCHEDULING")
+
+
+def crowded(nodes):
+    """A scheduler whose nodes are full of 1-GPU groups. It is too large for the world's checks."""
+    cluster = VirtualCluster(
+        (NodeSpec(node_id=f"n{number}", resources={"GPU": 8}) for number in range(nodes)),
+        lambda change: None,
+    )
+    asked = requirements(gpu(1), preemptible=True)
+    cluster.scheduler.create([GroupSpec(f"g{n}", n, "", "d", "", asked) for n in range(8 * nodes)])
+    cluster.settle()
+    return cluster
+
+
+def test_plan_names_the_victims_of_a_large_gang():
+    told = crowded(100).scheduler.plan(requirements(gpu(8) * 32, priority=10), "d")
+    assert "by evicting" in told.summary and told.in_the_way_count == 256
+
+
+def test_plan_is_undecided_where_the_search_for_victims_is_cut_short(monkeypatch):
+    monkeypatch.setattr(explain, "_EVICTION_SLICES", 1)
+    told = crowded(100).scheduler.plan(requirements(gpu(8) * 32, priority=10), "d")
+    assert told.summary.startswith("It is undecided")
+
+
+def test_among_many_nodes_the_emptiest_are_cleared():
+    cluster = crowded(100)
+    for number in (*range(80, 87), *range(400, 406)):
+        cluster.scheduler.remove(f"g{number}", "")
+    assert cluster.scheduler.plan(requirements(gpu(8, 8), priority=1), "d").in_the_way_count == 3
+
+
+def test_an_eviction_gives_no_more_than_max_grace_period(world):
+    world.add_node("a", CPU=1)
+    victim = world.create(cpu(1), preemptible=True, working=True, grace_period=1e9)
+    urgent = world.create(cpu(1), priority=1)
+    assert urgent.explain().latest_start_in == 600
+    world.wait(599)
+    assert victim.state == "CREATED"
+    world.wait(1)
+    assert urgent.state == "CREATED"
+
+
+def test_a_higher_priority_takes_over_a_claim_and_the_notice_goes_on(world):
+    world.add_node("a", CPU=4)
+    victim = world.create(cpu(3), preemptible=True, working=True)
+    first = world.create(cpu(4), priority=1)
+    world.wait(20)
+    urgent = world.create(cpu(4), priority=100)
+    assert victim.notice.notice_id == 1
+    world.wait(10)
+    assert (urgent.state, first.state) == ("CREATED", "PENDING")
+
+
+def test_a_higher_priority_takes_the_free_part_of_a_claim(world):
+    world.add_node("a", CPU=4)
+    victim = world.create(cpu(3), preemptible=True, working=True)
+    world.create(cpu(4), priority=1)
+    assert world.create(cpu(1), priority=2).state == "CREATED"
+    assert victim.reason is None
+
+
+def test_a_new_placement_is_safe_for_min_runtime():
+    world = World(min_runtime=3)
+    world.add_node("a", CPU=1)
+    victim = world.create(cpu(1), preemptible=True)
+    for _ in range(2):
+        world.wait(2)
+        urgent = world.create(cpu(1), priority=1)
+        assert (victim.state, urgent.state) == ("CREATED", "PENDING")
+        world.wait(1)
+        assert urgent.state == "CREATED"
+        world.remove(urgent)
+
+
+def test_an_eviction_is_called_off_if_its_victim_is_not_overdue_on_the_next_daemons_clock(world):
+    world.add_nodes("abcd", CPU=1)
+    first, second = (world.create(cpu(1, 1), repair_timeout=5, working=True) for _ in range(2))
+    world.kill(first.nodes[0], second.nodes[0])
+    world.wait(5)
+    assert second.reason == "EVICTION"
+    world.restart(downtime=-900)
+    assert second.reason is None

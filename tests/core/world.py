@@ -55,7 +55,7 @@ class Handle:
 
     @property
     def record(self):
-        return Record.FromString(self.world.records[self.id])
+        return invariants.read(self.world.records[self.id])
 
     @property
     def state(self):
@@ -132,6 +132,12 @@ class World(invariants.Books):
 
     def undrain(self, node_id):
         self.do(self.scheduler.undrain, node_id)
+
+    def cordon(self, node_id):
+        self.do(self.scheduler.cordon, node_id)
+
+    def uncordon(self, node_id):
+        self.do(self.scheduler.uncordon, node_id)
 
     def withhold(self, node_id, **amounts):
         self.do(self.scheduler.set_external_usage, node_id, amounts)

@@ -77,6 +77,7 @@ class Client:
             "fallback_after": pick([0, 0, 8]),
             "repair_timeout": pick([0, 5, 5, 60, math.inf]),
             "grace_period": pick([0, 4, 30]),
+            "time_limit": pick([None, None, None, None, 20, 200]),
         }
         return PlacementGroupSpec(
             name=self._simulation.new_name(),

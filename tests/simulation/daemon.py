@@ -99,6 +99,8 @@ class Auditor(invariants.Books, Observer):
         nodes = [self.nodes[b.node_id] for b in old.bundles if b.node_id in self.nodes]
         began = old.notice.start_time if old.HasField("notice") else self.now
         deadlines = [node.drain_deadline for node in nodes if node.HasField("drain_deadline")]
+        if old.policy.preemptible or old.state == Record.RESCHEDULING:
+            deadlines.append(began + self.settings.max_grace_period)
         if self.now < min([began + old.policy.grace_period, *deadlines]):
             for node in nodes:
                 key = (node.node_id, old.placement_group_id, old.notice.notice_id)

@@ -20,6 +20,7 @@ class Oracle:
             for node in nodes
         }
         self._drained = {node.node_id for node in nodes if node.HasField("drain_deadline")}
+        self._closed = self._drained | {node.node_id for node in nodes if node.cordoned}
 
     def check(self):
         for record in self._records:
@@ -34,31 +35,45 @@ class Oracle:
     def _check_is_served(self, record):
         options, slots = parse_requirements(record).options, _slots(record)
         others = [other for other in self._records if other is not record]
+        # The simulation of long jobs checks who may use reserved nodes.
+        reserved = {
+            bundle.node_id
+            for other in others
+            if _order(other) < _order(record, upgrade=record.state == Record.CREATED)
+            for bundle in other.reservation.bundles
+        }
         if record.state == Record.CREATED:
             better = options[: record.active_option_index] if record.policy.upgrade else ()
-            assert not any(self.fits(o, others) for o in better), f"{record.name} can upgrade"
+            fits = any(self.fits(option, others, avoid=reserved) for option in better)
+            assert not fits, f"{record.name} can upgrade"
             return
         attempts = [(option, None) for option in options]
         if slots:
             moving = attempts if record.policy.repair_timeout < math.inf else []
             attempts = [(options[record.active_option_index], slots), *moving]
         else:
-            feasible = any(self.fits(option, [], drained_too=True) for option in options)
+            feasible = any(self.fits(option, [], closed_too=True) for option in options)
             assert record.infeasible != feasible, f"{record.name} has the wrong `infeasible`"
         for may_leave in (_is_evictable, _is_overdue_too):
             staying = [other for other in others if not may_leave(other, record)]
-            fits = any(self.fits(option, staying, kept) for option, kept in attempts)
+            fits = any(
+                self.fits(option, staying, kept, avoid=reserved) for option, kept in attempts
+            )
             assert not fits, f"{record.name} fits, and is not placed"
 
-    def fits(self, option, others, slots=None, drained_too=False):
+    def fits(self, option, others, slots=None, closed_too=False, avoid=frozenset()):
         slots = slots or [None] * len(option.bundles)
         held = [pair for other in others for pair in _held(other)]
         pools = {id_: labels.get(POOL) for id_, (_, labels) in self._nodes.items()}
-        usable = [id_ for id_ in pools if drained_too or id_ not in self._drained]
+        usable = [id_ for id_ in pools if closed_too or id_ not in self._closed | avoid]
         return any(
             brute_force(self._nodes, option, slots, held, [n for n in usable if pools[n] == pool])
             for pool in {pools[slot.node_id] for slot in slots if slot} or set(pools.values())
         )
+
+
+def _order(record, upgrade=False):
+    return -record.policy.priority, upgrade, record.sequence
 
 
 def _is_evictable(other, record):
@@ -66,8 +81,7 @@ def _is_evictable(other, record):
 
 
 def _is_overdue_too(other, record):
-    ranks = [(-r.policy.priority, r.sequence) for r in (record, other)]
-    return ranks[0] < ranks[1] and all(
+    return _order(record) < _order(other) and all(
         None in _slots(r) and r.policy.repair_timeout < math.inf for r in (record, other)
     )
 

@@ -1,6 +1,7 @@
 """One seed: a cluster under faults, then healed, then emptied."""
 
 import hashlib
+import math
 from collections import Counter
 from contextlib import contextmanager
 from itertools import count
@@ -35,7 +36,13 @@ class Simulation:
     def __init__(self, seed, verbose=False):
         self.random = random = Random(seed)
         self.timeline, self.disk = Timeline(random), Disk(random)
-        self.settings = Settings(lease_silence=30, retention=1e6, busy_poll=0)
+        self.settings = Settings(
+            lease_silence=30,
+            retention=1e6,
+            busy_poll=0,
+            max_grace_period=random.choice([600, 10]),
+            min_runtime=random.choice([0, 0, 3]),
+        )
         self.slow, self.has_pools = seed % 2 == 1, seed % 5 == 0
         self.lateness = random.choice([0, 0, 0.01, 0.05])
         """The share of frames that take seconds."""
@@ -81,6 +88,7 @@ class Simulation:
         state = Record.State.Name(record.state)
         reasons = [Notice.Reason.Name(move.reason) for move in (record.notice, record.planned_move)]
         self.seen.update([state, *reasons])
+        self.seen.update(field.name for field, _ in record.ListFields())
         placed = [bundle.node_id[:4] for bundle in record.bundles]
         self._trace((record.name, state, record.epoch, placed, *reasons))
 
@@ -112,6 +120,8 @@ class Simulation:
             self.resume: 2,
             self.drain: 1.5,
             self.undrain: 1.5,
+            self.cordon: 0.5,
+            self.uncordon: 1,
             self.read: 0.5,
         }
 
@@ -148,6 +158,14 @@ class Simulation:
         known = self.daemon.auditor.nodes.values()
         for node in self._any([node for node in known if node.HasField("drain_deadline")]):
             self._client().write(nodes.UndrainNodeRequest(node_id=node.node_id))
+
+    def cordon(self):
+        for node_id in self._any(self.daemon.auditor.nodes):
+            self._client().write(nodes.CordonNodeRequest(node_id=node_id))
+
+    def uncordon(self):
+        for node in self._any([n for n in self.daemon.auditor.nodes.values() if n.cordoned]):
+            self._client().write(nodes.UncordonNodeRequest(node_id=node.node_id))
 
     def read(self):
         self._client().call(GetPendingGangResourceRequestsRequest())
@@ -246,6 +264,8 @@ class Simulation:
         for record in records:
             if record.state != Record.REMOVED:
                 assert record.lease_id in leases, f"{record.name} outlives its client"
+            elif "time limit" in record.removal_cause:
+                assert record.held_seconds >= record.policy.time_limit - 1e-3, "it had time left"
             elif record.lease_id in kept:
                 assert record.placement_group_id in self.doomed, f"{record.name} was lost"
         for agent in filter(self._kept_in_touch, self.agents):
@@ -265,7 +285,8 @@ class Simulation:
         self.timeline.run_for(1)
         deadline = self.timeline.now + _LONGEST_RECOVERY
         books = self.daemon.auditor
-        while books.scheduler.wake_at is not None or books.busy:
+        # What is due much later is the lapse of a reservation.
+        while (books.scheduler.wake_at or math.inf) < books.now + _LONGEST_RECOVERY or books.busy:
             assert self.timeline.now < deadline, "the scheduler never comes to rest"
             self.timeline.run_for(2)
         self.timeline.run_for(0.1)

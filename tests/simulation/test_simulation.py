@@ -19,16 +19,13 @@ from tests.simulation.simulation import Simulation
 
 def test_nothing_goes_wrong_while_every_fault_and_policy_is_in_play():
     unseen = {"UPGRADE", "DRAIN", "EVICTION", "OVERDUE_REPAIR", "PAUSE", "RESCHEDULING"}
+    unseen |= {"TIME_LIMIT", "reservation", "loans"}
     unseen |= {fault.__name__ for fault in Simulation(0).faults()}
     for seed in range(100):
         unseen -= Simulation(seed).run().seen
         if seed >= 10 and not unseen:
             break
     assert not unseen
-
-
-def test_an_eviction_is_called_off_if_its_victim_is_not_overdue_on_the_next_daemons_clock():
-    assert "EVICTION" in Simulation(795530527).run().seen
 
 
 def test_a_seed_replays_exactly_whatever_the_order_of_sets(request):

@@ -106,6 +106,12 @@ class Requirements:
     """What they add towards `limits.VARIETY`."""
 
     @cached_property
+    def amounts(self) -> frozenset[tuple[str, int]]:
+        """Each amount of a resource that one of its bundles asks for."""
+        bundles = {bundle for option in self.options for bundle in option.bundles}
+        return frozenset(amount for bundle in bundles for amount in bundle.resources)
+
+    @cached_property
     def encoded(self) -> bytes:
         """A `PlacementGroupTableData` with only these fields, to be joined to the others."""
         return PlacementGroupTableData(

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from operator import le
+from operator import attrgetter, le
 from typing import NamedTuple
 
 from gcs_common.model.quantities import GPU, UNIT, Resources
@@ -65,7 +65,7 @@ class NodeCapacity:
     def less(self, footprints: Iterable[Footprint]) -> "NodeCapacity":
         """What is left once all that is free of some footprints is kept, on the emptiest GPUs."""
         free, devices = self.free.copy(), list(self.devices)
-        for _, amounts, shares in footprints:
+        for _, amounts, shares in sorted(footprints, key=attrgetter("shares"), reverse=True):
             for name, units in amounts:
                 free[name] = max(0, free.get(name, 0) - units)
             if shares:

@@ -37,7 +37,7 @@ class Starvation:
         self._version = 1
         """Grows with each change that could help a group for which no reservation was found."""
         self._usability_changes = 0
-        self._rest_until = 0.0
+        self._rest_until = self._next_routine = 0.0
         self._last_visited: Position | None = None
 
     def note_overtaking(self) -> None:
@@ -49,13 +49,15 @@ class Starvation:
         state, group = self._state, request.group
         is_due, group.cache.plan_due = group.cache.plan_due, False
         has_planned = group in self.trackers or group.cache.planned_version == self._version
-        if not may_reserve(request) or (has_planned and not is_due):
+        if (has_planned and not is_due) or not self._could_starve(request):
             return
-        # A group that has waited long under another request must not leave a gap for later ones.
-        is_overdue = is_first_attempt and state.clock.now >= self._starving_at(group)
-        if not (is_due or (is_overdue and self._queue.count_before(request.position) < _FRONT)):
-            self._schedule_round(self._starving_at(group))
-            return
+        if not is_due:
+            at_front = self._queue.count_before(request.position) < _FRONT
+            # One that has waited long under another request must not leave a gap for later ones.
+            if not (at_front and is_first_attempt and state.clock.now >= self._starving_at(group)):
+                is_prompt = at_front and not group.cache.planned_version
+                self._schedule_round(self._starving_at(group), promptly=is_prompt)
+                return
         group.cache.planned_version = self._version
         ahead = sum(
             self._policy.precedes(self._policy.position(g), request.position) for g in self.trackers
@@ -78,7 +80,7 @@ class Starvation:
         if tracker and not group.status.reservation:
             del self.trackers[group]
             self._note_change()
-            if not (group.cache.request or group.status.placement):
+            if not (group.cache.request or tracker.was_used()):
                 self._round()  # What it kept goes to the next that waits, before any later one.
         elif tracker and tracker.needs_plan:
             self._plan_at_attempt(group)
@@ -100,9 +102,8 @@ class Starvation:
     def _round(self) -> None:
         """Visit the front of the queue, and a stretch of it that moves on each time."""
         state, feasible = self._state, self._queue.unschedulable.feasible
-        self._rest_until = max(
-            self._rest_until, state.clock.now + state.settings.starvation_after / 10
-        )
+        self._rest_until = max(self._rest_until, state.clock.now + _REST)
+        self._next_routine = state.clock.now + state.settings.starvation_after / 10
         front = feasible(None, _FRONT)
         visited = filter(None, [self._last_visited, *(request.position for request in front)])
         stretch = feasible(max(visited, default=None), _FRONT) if len(front) == _FRONT else []
@@ -115,8 +116,8 @@ class Starvation:
             if group in self.trackers or group.cache.planned_version == self._version:
                 continue
             if state.clock.now < self._starving_at(group):
-                self._schedule_round(self._starving_at(group))
-            elif may_reserve(request) and (number < _FRONT or self._was_overtaken(request)):
+                self._schedule_round(self._starving_at(group), promptly=number < _FRONT)
+            elif self._could_starve(request) and (number < _FRONT or self._was_overtaken(request)):
                 self._plan_at_attempt(group)
 
     def _plan_at_attempt(self, group: Group) -> None:
@@ -129,11 +130,21 @@ class Starvation:
         if self._queue.class_of:
             self._schedule_round()
 
-    def _schedule_round(self, not_before: float = 0) -> None:
+    def _schedule_round(self, not_before: float = 0, *, promptly: bool = False) -> None:
+        """Routine rounds keep apart. The first reservation of a group at the front is on time."""
         clock = self._state.clock
-        when = max(not_before, self._rest_until, clock.now + _REST)
+        when = max(not_before, self._rest_until, clock.now)
+        when = when if promptly else max(when, self._next_routine, clock.now + _REST)
         if when < clock.due(self):
             clock.set(self, when, Starvation._round)
+
+    def _could_starve(self, request: PendingRequest) -> bool:
+        """One that asks for the least that anyone does can use whatever a later group could."""
+        (first, *others), least = request.group.options, self._state.least_asked
+        resources = first.bundles[0].resources
+        is_single = not others and len(first.bundles) == len(resources) == 1
+        is_least = is_single and least.get(resources[0][0]) == resources[0][1]
+        return may_reserve(request) and not is_least
 
     def _starving_at(self, group: Group) -> float:
         since = max(group.status.waiting_since, group.status.lapse_time)

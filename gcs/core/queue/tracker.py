@@ -98,6 +98,10 @@ class Tracker:
                 self.could_improve |= bool(is_better)
             self.could_improve |= len(request.allowed) > 1 and reservation.readiness.is_contested
 
+    def was_used(self) -> bool:
+        """Whether the group now has bundles on every node that was reserved."""
+        return all(node in self._group.nodes for node in self._by_node)
+
     @property
     def _request(self) -> PendingRequest:
         assert self._group.cache.request
@@ -128,7 +132,8 @@ class Tracker:
         kept = [slot for slot in candidate.fixed if slot]
         capacity, option = self._state.capacity, candidate.option
         matches = all(capacity.node(new.id).matches(option.bundles[index]) for index in moved)
-        if not (matches and is_laid_out(capacity, option, [*kept, *slots.values()])):
+        is_intact = all(node.alive for node in self._by_node)
+        if not (is_intact and matches and is_laid_out(capacity, option, [*kept, *slots.values()])):
             return False
         by_node = {node: ready for node, ready in self._by_node.items() if node is not old}
         self._move(candidate, slots, by_node | {new: readiness})

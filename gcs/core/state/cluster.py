@@ -1,5 +1,6 @@
 """All that the scheduler knows, and what it has yet to act on or hand over."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from gcs.core.state.events import Event
 from gcs.core.state.group import Group
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.reservations import Reservations
+from gcs_common.model.quantities import CPU, GPU
 from gcs_protos.v1.node_pb2 import Holding
 
 
@@ -38,6 +40,8 @@ class ClusterState:
         self.groups: dict[str, Group] = {}
         self.names: dict[tuple[str, str], Group] = {}
         """The named groups, by namespace and name."""
+        self.least_asked = dict.fromkeys((CPU, GPU), math.inf)
+        """The smallest amounts of these that any bundle has asked for."""
         self.placed: dict[Group, None] = {}
         """The groups that hold bundles, the one that was last assigned some at the end."""
         self.preemptible: dict[int, dict[int, dict[Group, None]]] = {}

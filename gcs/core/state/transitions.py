@@ -41,6 +41,9 @@ def create(state: ClusterState, spec: GroupSpec) -> None:
 def register(state: ClusterState, group: Group) -> None:
     """List a new or restored group among the live ones."""
     state.groups[group.id] = group
+    for name, units in group.spec.requirements.amounts:
+        if units < state.least_asked.get(name, 0):
+            state.least_asked[name] = units
     if group.spec.name:
         state.names[group.spec.namespace, group.spec.name] = group
 

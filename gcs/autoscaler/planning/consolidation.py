@@ -47,9 +47,11 @@ def _move(
 ) -> set[str]:
     """Place all of the groups and return their nodes, or else place none."""
     targets: set[str] = set()
+    cluster = snapshot.cluster
+    closed = [cluster.node(id_, empty=True).as_footprint() for id_ in excluded if id_ in cluster]
     for placed, group in enumerate(groups):
         option = parse_option(group.scheduling_strategy[group.active_option_index])
-        slots = snapshot.find(Candidate(group.active_option_index, option, excluded=excluded))
+        slots = snapshot.find(Candidate(group.active_option_index, option, reserved=closed))
         if not slots:
             for _ in range(placed):
                 snapshot.undo()

@@ -83,6 +83,11 @@ class NodeCapacity:
         has_devices = all(map(le, shares, sorted(self.devices, reverse=True)))
         return has_devices and all(units <= self.free.get(name, 0) for name, units in amounts)
 
+    def as_footprint(self) -> Footprint:
+        """All that is free here."""
+        amounts = tuple((name, units) for name, units in self.free.items() if name != GPU)
+        return Footprint(self.id, amounts, tuple(sorted(self.devices, reverse=True)))
+
     def copies(self, bundle: Bundle) -> int:
         """How many of a bundle could be placed here."""
         counts = []

@@ -7,7 +7,6 @@ from random import Random
 import pytest
 
 from gcs.core.placement import Found, NoFit, diagnose, search
-from gcs.core.placement.node import Footprint
 from gcs_common.model.requirements import STRATEGIES
 from tests.core.placement.helpers import (
     brute_force,
@@ -23,11 +22,6 @@ from tests.core.placement.helpers import (
 )
 
 SELECTORS = [{"zone": "a"}, {"zone": "!a"}, {"rack": "in(1,2)"}, {"rack": "!in(1,3)"}]
-
-
-def whole_of(node):
-    amounts = tuple((name, units) for name, units in node.free.items() if name != "GPU")
-    return Footprint(node.id, amounts, node.devices)
 
 
 def some_node(random):
@@ -86,7 +80,7 @@ def check_one(random, topology):
         others, unusable, excluded = [], set(), set()
     open_nodes = [node_id for node_id in nodes if node_id not in unusable | excluded]
     before = [(cluster.free(node_id), cluster.free_devices(node_id)) for node_id in nodes]
-    reserved = [whole_of(cluster.node(node_id, empty=True)) for node_id in sorted(excluded)]
+    reserved = [cluster.node(node_id, empty=True).as_footprint() for node_id in sorted(excluded)]
     variant = {"fixed": fixed, "freed": freed, "empty": empty, "reserved": reserved}
 
     outcome = find(cluster, wanted, **variant)

@@ -62,6 +62,7 @@ else:
         return __all__
 
 
+# Searched in this order, so the slowest to import comes last.
 _LAZY = (
     "gcs_client.api",
     "gcs_client.client",
@@ -69,10 +70,10 @@ _LAZY = (
     "gcs_client.group",
     "gcs_client.history",
     "gcs_client.snapshots",
-    "gcs_client.work.executor",
     "gcs_protos.v1.demand_pb2",
     "gcs_protos.v1.group_pb2",
     "gcs_protos.v1.node_pb2",
+    "gcs_client.work.executor",
 )
 
 __all__ = [

@@ -12,11 +12,12 @@ from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
 from gcs_client.snapshots import Placement, SnapshotView
 from gcs_common.transport.trust import Token
-from gcs_common.work import runs
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup as NativeGroup
+
+    from gcs_common.work import runs
 
 _FIRST_NEWS_TIMEOUT = 2.0
 
@@ -44,12 +45,12 @@ class PlacementGroup(GroupHandle):
 
     def run(
         self,
-        command_or_function: runs.Work,
+        command_or_function: "runs.Work",
         *,
         per: str = "bundle",
         max_restarts: int = 0,
         env: Mapping[str, str] | None = None,
-        cwd: runs.Path | None = None,
+        cwd: "runs.Path | None" = None,
         notice_signal: int | str = "SIGTERM",
     ) -> list[Any]:
         """Run one process for each bundle, or each GPU, with the variables that torchrun sets.
@@ -58,6 +59,8 @@ class PlacementGroup(GroupHandle):
         stops the rest, and its exception or `RankFailed` is raised. After a loss the gang is
         launched again, up to `max_restarts` times; after giving way to a notice, always.
         """
+        from gcs_common.work import runs
+
         spec = runs.build_spec(command_or_function, per, max_restarts, env, cwd, notice_signal)
         return self._gang(spec, self._token().result()).run()
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
 from gcs_client.explanations import Explanation
@@ -19,18 +19,20 @@ from gcs_client.futures import completed, then
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import Option, Placement, SnapshotView
 from gcs_client.submission import Needs
-from gcs_client.work.dispatch import TaskDispatcher
-from gcs_client.work.executor import Executor
 from gcs_common.model.arguments import Amounts, count, number, text
 from gcs_common.model.errors import GroupRemoved, InvalidArgument, PermissionDenied, quote
 from gcs_common.transport.feed import Feed
 from gcs_common.transport.retries import Reminder
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import Address, Token
-from gcs_common.work.gang import GangSupervisor, RunObserver
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import RunSpec
+
+# What runs work is imported on first use, since most commands and many programs run none.
+if TYPE_CHECKING:
+    from gcs_client.work.executor import Executor
+    from gcs_common.work.gang import GangSupervisor
 
 log = logging.getLogger("gcs_client")
 
@@ -92,12 +94,15 @@ class GroupHandle:
         resources: Amounts | None = None,
         bundle_index: int | None = None,
         max_retries: int = 0,
-    ) -> Executor:
+    ) -> "Executor":
         """A `concurrent.futures.Executor` that talks straight to the nodes.
 
         Each task takes `resources`: by default one CPU, or the whole of a bundle that has less.
         It is run again, up to `max_retries` times, if its node, worker or bundle is lost.
         """
+        from gcs_client.work.dispatch import TaskDispatcher
+        from gcs_client.work.executor import Executor
+
         needs = Needs.parse({} if resources is None else resources, bundle_index)
         retries = count(max_retries, "max_retries")
         follow = partial(self._session.follow, self._view)
@@ -132,8 +137,10 @@ class GroupHandle:
         view = self._view
         return then(completed(view) if view.secret else self._session.get(self.id), token)
 
-    def _gang(self, spec: RunSpec, token: Token) -> GangSupervisor:
+    def _gang(self, spec: RunSpec, token: Token) -> "GangSupervisor":
         """A run in this group, which this process supervises."""
+        from gcs_common.work.gang import GangSupervisor, RunObserver
+
         self._session.follow(self._view)
         return GangSupervisor(self._view, token, spec, RunObserver(self._log_wait))
 

@@ -32,15 +32,17 @@ def test_every_setting_is_in_the_manual():
     [
         (["--help"], {"rich", "grpc", "google", "asyncio"}),
         (["status"], {"rich"}),
+        (["plan", "-b", "CPU=1"], {"rich"}),
         (["create", "-b", "CPU=1"], {"rich"}),
     ],
 )
 def test_commands_import_only_what_they_use(gcs, arguments, unused):
     command = [sys.executable, "-X", "importtime", "-m", "gcs", *arguments]
     log = subprocess.run(command, env=gcs.env, capture_output=True, text=True, check=True).stderr
-    imported = set(re.findall(r"\| +(\w+)$", log, re.MULTILINE))
+    imported = set(re.findall(r"\| +([\w.]+)$", log, re.MULTILINE))
     assert "typer" in imported
     assert not imported & {"ruamel", "numpy", "structlog", "cryptography", *unused}
+    assert not imported & {"cloudpickle", "gcs_client.work", "gcs_common.work.gang"}
 
 
 def test_errors_name_the_next_step(alone):

@@ -16,6 +16,8 @@ UNIT = 10_000
 Resources = tuple[tuple[str, int], ...]
 """Positive amounts in units, sorted by name."""
 
+_NOISE = 1e-6
+"""The part of a unit by which arithmetic such as `1 - 0.9` may fall short of what was meant."""
 _WELL_KNOWN = {name.lower(): name for name in (CPU, GPU, MEMORY)}
 
 
@@ -30,8 +32,10 @@ def to_amount(name: str, units: int) -> float:
 
 
 def to_units(name: str, amount: float) -> int:
-    """The reverse of `to_amount`, for an amount that is known to be valid."""
-    return round(amount * _scale(name))
+    """The reverse of `to_amount`, for a valid amount. It rounds down, so n shares of 1/n fit."""
+    # Ray truncates the product, and so takes 0.0003 for 0.0002. Dividing back is exact.
+    nearest = round(amount * (scale := _scale(name)))
+    return nearest if (nearest - _NOISE) / scale <= amount else nearest - 1
 
 
 def to_amounts(resources: Resources) -> dict[str, float]:

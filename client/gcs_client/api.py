@@ -228,6 +228,16 @@ class Api:
         request = node_pb.UndrainNodeRequest(node_id=text(node_id, "node_id"))
         return self._write(request, node_pb.UndrainNodeResponse, lambda r: r.node)
 
+    def cordon_node(self, node_id: str) -> Future[Node]:
+        """Stop new placements on a node, and leave its groups where they are."""
+        request = node_pb.CordonNodeRequest(node_id=text(node_id, "node_id"))
+        return self._write(request, node_pb.CordonNodeResponse, lambda r: r.node)
+
+    def uncordon_node(self, node_id: str) -> Future[Node]:
+        """Let a cordoned node take bundles again."""
+        request = node_pb.UncordonNodeRequest(node_id=text(node_id, "node_id"))
+        return self._write(request, node_pb.UncordonNodeResponse, lambda r: r.node)
+
     def list_demand(self) -> Future[list[GangResourceRequest]]:
         """Fetch every waiting group, in queue order."""
         request = autoscaler_pb.GetPendingGangResourceRequestsRequest()

@@ -124,6 +124,14 @@ class Client:
         """Take a drained node back into use."""
         return self.api.undrain_node(node_id).result()
 
+    def cordon_node(self, node_id: str) -> Node:
+        """Stop new placements on a node, and leave its groups where they are."""
+        return self.api.cordon_node(node_id).result()
+
+    def uncordon_node(self, node_id: str) -> Node:
+        """Let a cordoned node take bundles again."""
+        return self.api.uncordon_node(node_id).result()
+
     def pending_resource_requests(self) -> list[GangResourceRequest]:
         """Every waiting group in queue order, with all of its options."""
         return self.api.list_demand().result()

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from gcs_client.snapshots import FrozenDict
+from gcs_common.model.text import short, some
 from gcs_protos.v1 import explanation_pb2
 
+_NODES_NAMED = 5
 _VERDICTS = {
     "ACTIVE": "is active",
     "FITS_NOW": "fits now",
@@ -59,6 +61,14 @@ class Explanation:
     options: tuple[OptionExplanation, ...]
     ahead_count: int
     ahead: tuple[str, ...]
+    place_in_queue: int | None = None
+    """Counted from 1, or None if it asks for nothing."""
+    reserved_node_ids: tuple[str, ...] = ()
+    in_the_way_count: int = 0
+    in_the_way: tuple[str, ...] = ()
+    latest_start_in: float | None = None
+    """Seconds, or None unless all that is in its way has a known end."""
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def from_proto(cls, given: explanation_pb2.Explanation) -> Self:
@@ -77,20 +87,40 @@ class Explanation:
             )
             for option in given.options
         )
-        return cls(given.summary, options, given.ahead_count, tuple(given.ahead))
+        return cls(
+            given.summary,
+            options,
+            given.ahead_count,
+            tuple(given.ahead),
+            given.ahead_count + 1 if given.queued else None,
+            tuple(given.reserved_node_ids),
+            given.in_the_way_count,
+            tuple(given.in_the_way),
+            given.latest_start_in if given.HasField("latest_start_in") else None,
+            tuple(given.notes),
+        )
 
     @property
     def queue(self) -> str:
-        """Who is ahead in the queue, as a sentence, or an empty string."""
+        """Its place in the queue and who is ahead, as a sentence, or an empty string."""
         if not self.ahead_count:
-            return ""
+            waits = self.place_in_queue and all(o.verdict != "FITS_NOW" for o in self.options)
+            return "Place in the queue: 1." if waits else ""
         others = self.ahead_count - len(self.ahead)
         unnamed = [f"{others:,} {'more' if self.ahead else 'elsewhere'}"] if others else []
-        return f"Ahead in the queue: {', '.join([*self.ahead, *unnamed])}."
+        ahead = ", ".join([*self.ahead, *unnamed])
+        return f"Place in the queue: {self.ahead_count + 1:,}, behind {ahead}."
+
+    @property
+    def details(self) -> list[str]:
+        """What is known of its wait, as sentences."""
+        reserved = some([short(node_id) for node_id in self.reserved_node_ids], _NODES_NAMED)
+        facts = [self.queue, reserved and f"Reserved nodes: {reserved}.", *self.notes]
+        return list(filter(None, facts))
 
     def __str__(self) -> str:
-        lines = [_sentence(self.summary), *map(str, self.options), self.queue]
-        return "\n".join(filter(None, lines))
+        lines = [_sentence(self.summary), *map(str, self.options), *self.details]
+        return "\n".join(lines)
 
 
 def _sentence(text: str) -> str:

@@ -47,6 +47,7 @@ def _describe(event: GroupEvent, record: PlacementGroupTableData) -> str:
         GroupEvent.PAUSED: "asked to pause",
         GroupEvent.RESUMED: "resumed",
         GroupEvent.REMOVED: "removed",
+        GroupEvent.RESERVATION_LAPSED: "its reservation lapsed",
     }.get(event.kind, "changed")
     cause = record.removal_cause if event.kind == GroupEvent.REMOVED else event.cause
     return f"{action}{' ' if cause.startswith('by ') else ': '}{cause}" if cause else action

@@ -52,6 +52,8 @@ SECTIONS = {
         "backup": ("backup", "Copy a running cluster's state to a file."),
         "restore": ("backup", "Load a backup into a new data folder or database."),
         "release": ("backup", "List or release the nodes that a restore put in quarantine."),
+        "cordon": ("drain", "Place no more groups on a node, and let its groups finish."),
+        "uncordon": ("drain", "Take a cordoned node back into use."),
         "drain": ("drain", "Move groups off a node, and place no more there."),
         "undrain": ("drain", "Take a drained node back into use."),
         "env": ("env", "Print the variables with which programs reach the local daemon."),

@@ -1,14 +1,18 @@
 """`gcs demand`."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 import typer
 
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import connected
+from gcs.cli.output import Colored
 from gcs_client import Client, GangResourceRequest
 
 _OPTIONS_SHOWN = 4
+_SLOW_SECONDS = 4 * 3600
+"""A reservation lapses only after a day by default, and people should hear of it sooner."""
 
 
 @connected
@@ -26,18 +30,42 @@ def demand(client: Client, as_json: options.Json = False) -> None:
 def print_demand(requests: Sequence[GangResourceRequest], namespace: str, indent: int = 0) -> None:
     """Print a table of demand, with a line for each thing that would satisfy a group."""
     rows = []
+    reserving = any(r.HasField("reservation") or r.lapsed_reservations for r in requests)
     for request in requests:
-        name = request.name or text.short(request.placement_group_id)
-        first = (
-            name if request.namespace == namespace else f"{request.namespace}/{name}",
+        first: output.Row = (
+            title(request, namespace),
             GangResourceRequest.Kind.Name(request.kind),
             str(request.priority),
             text.duration(int(request.waiting_seconds)),
+            *([_reservation(request)] if reserving else ()),
         )
         for need in _needs(request):
             rows.append((*first, need))
-            first = ("", "", "", "")
-    output.table(("GROUP", "KIND", "PRIORITY", "WAITED", "ANY OF"), rows, indent)
+            first = [""] * len(first)
+    columns = ("GROUP", "KIND", "PRIORITY", "WAITED", *["RESERVED"] * reserving, "ANY OF")
+    output.table(columns, rows, indent)
+
+
+def title(request: GangResourceRequest, namespace: str) -> str:
+    """A waiting group's name, after its namespace if that is another."""
+    name = request.name or text.short(request.placement_group_id)
+    return name if request.namespace == namespace else f"{request.namespace}/{name}"
+
+
+def trouble(request: GangResourceRequest) -> str:
+    """Why a group's wait may need a person to end it, or an empty string."""
+    if request.lapsed_reservations:
+        return f"stuck: {text.count(request.lapsed_reservations, 'reservation')} lapsed"
+    since = request.reservation.progress_time
+    if request.HasField("reservation") and time.time() - since >= _SLOW_SECONDS:
+        return f"no progress for {text.age(since)}"
+    return ""
+
+
+def _reservation(request: GangResourceRequest) -> Colored:
+    nodes, wrong = len(shapes.reserved_nodes(request.reservation)), trouble(request)
+    facts = filter(None, (text.count(nodes, "node") if nodes else "", wrong))
+    return Colored(", ".join(facts) or "-", "red" if wrong else None)
 
 
 def _needs(request: GangResourceRequest) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`gcs describe` and `gcs history`."""
 
 import math
+import time
 from dataclasses import asdict
 from itertools import groupby
 
@@ -27,6 +28,7 @@ def describe(client: Client, group: Group, as_json: options.Json = False) -> Non
         "State": shapes.state(record),
         "Lifetime": "as long as its client" if record.lease_id else "until it is removed",
         "Policy": _policy(record.policy),
+        "Time left": _time_left(record),
     }
     output.table((), [fact for fact in facts.items() if fact[1]])
     print()
@@ -69,8 +71,19 @@ def _policy(policy: Policy) -> str:
         f"fallback after {text.duration(policy.fallback_after)}",
         f"repair timeout {'never' if never else text.duration(policy.repair_timeout)}",
         f"grace period {text.duration(policy.grace_period)}",
+        f"time limit {text.duration(policy.time_limit)}" if policy.time_limit else "",
     ]
     return ", ".join(filter(None, facts))
+
+
+def _time_left(record: Record) -> str:
+    if not record.policy.time_limit or record.state == Record.REMOVED:
+        return ""
+    left = record.policy.time_limit - record.held_seconds
+    if not record.bundles:
+        return f"{text.duration(left)}, which runs only while it holds bundles"
+    end = record.held_since + left
+    return f"{text.duration(end - time.time())}, until {text.moment(end)}"
 
 
 def _print_placement(record: Record, hosts: dict[str, str]) -> None:

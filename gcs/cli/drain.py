@@ -1,4 +1,4 @@
-"""`gcs drain` and `gcs undrain`."""
+"""Takes nodes out of use, and back: `gcs drain`, `undrain`, `cordon` and `uncordon`."""
 
 import math
 import time
@@ -41,6 +41,19 @@ def undrain(client: Client, nodes: Nodes, as_json: options.Json = False) -> None
     _report([client.undrain_node(node_id) for node_id in _live_ids(client, nodes)], as_json)
 
 
+@connected
+def cordon(client: Client, nodes: Nodes, as_json: options.Json = False) -> None:
+    """Place nothing more on a node. Its groups stay for as long as they like."""
+    calls = [client.api.cordon_node(node_id) for node_id in _live_ids(client, nodes)]
+    _report([call.result() for call in calls], as_json)
+
+
+@connected
+def uncordon(client: Client, nodes: Nodes, as_json: options.Json = False) -> None:
+    """Take a cordoned node back into use. This does not undo a drain."""
+    _report([client.uncordon_node(node_id) for node_id in _live_ids(client, nodes)], as_json)
+
+
 def _live_ids(client: Client, typed: list[str]) -> list[str]:
     known = client.nodes()
     nodes = [find_node(known, name) for name in typed]
@@ -78,7 +91,8 @@ def _standing(node: Node) -> str:
     if not node.alive:
         return f"{_title(node)} is dead"
     if not node.HasField("drain_deadline"):
-        return f"{_title(node)} is in use"
+        rest = "and holds nothing" if node.HasField("idle_since") else "and its groups stay"
+        return f"{_title(node)} is " + (f"cordoned, {rest}" if node.cordoned else "in use")
     if node.HasField("idle_since"):
         return f"{_title(node)} is drained, and holds nothing"
     left = text.duration(round(node.drain_deadline - time.time()))

@@ -57,5 +57,4 @@ def print_explanation(
         rows.append((name, _VERDICTS[told.verdict], shapes.option(asked[told.option_index])))
         rows += [("", "", detail) for detail in told.details]
     output.table(("  OPTION", "VERDICT", "BUNDLES"), rows, indent)
-    if explanation.queue:
-        output.table((), [[explanation.queue]], indent)
+    output.table((), [[detail] for detail in explanation.details], indent)

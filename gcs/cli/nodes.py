@@ -1,20 +1,22 @@
 """`gcs nodes`."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import typer
 
-from gcs.cli import options, output, text
+from gcs.cli import demand, options, output, shapes, text
 from gcs.cli.connection import connected, find_node, node_argument
 from gcs.cli.groups import on_node, print_groups
 from gcs.cli.output import Colored
-from gcs_client import Client, Node
+from gcs_client import Client, GangResourceRequest, Node
 from gcs_common.model import labels
 from gcs_common.model.quantities import CPU, GPU, MEMORY
 
 _COLUMNS = (CPU, GPU, MEMORY)
+_GROUPS_NAMED = 2
 
 
 @connected
@@ -46,23 +48,34 @@ def nodes(
     if as_json:
         output.print_json(listed)
     elif listed:
-        print_nodes(listed)
+        print_nodes(listed, _fetch_reserved_for(client, listed))
     else:
         typer.echo("No nodes found. `gcs node` adds this machine.", err=True)
 
 
-def print_nodes(listed: Sequence[Node], indent: int = 0) -> None:
-    """Print a table of nodes."""
+def reserved_for(requests: Sequence[GangResourceRequest], namespace: str) -> dict[str, list[str]]:
+    """By node id, the names of the waiting groups that have a reservation there."""
+    names = defaultdict(list)
+    for request in requests:
+        for node_id in shapes.reserved_nodes(request.reservation):
+            names[node_id].append(demand.title(request, namespace))
+    return names
+
+
+def print_nodes(listed: Sequence[Node], waiting: Mapping[str, list[str]], indent: int = 0) -> None:
+    """Print a table of nodes. `waiting` comes from `reserved_for`."""
     offered = [name for name in _COLUMNS if any(name in n.resources_total for n in listed)]
-    columns = ("ID", "HOST", "STATE", *map(str.upper, offered), "OTHER RESOURCES AND LABELS")
+    reserving = any(node.reservation_count for node in listed)
+    columns = ("ID", "HOST", "STATE", *map(str.upper, offered), *["RESERVED"] * reserving)
     rows: list[output.Row] = []
     for node in listed:
         others = sorted(name for name in node.resources_total if name not in _COLUMNS)
         rest = [f"{name}={_use(node, name)}" for name in others] + [_own_labels(node)]
-        uses = (_use(node, name) for name in offered)
+        uses = [_use(node, name) for name in offered]
+        uses += [_reserved(node, waiting) or "-"] * reserving
         host = node.hostname or "-"
         rows.append([text.short(node.node_id), host, state(node), *uses, " ".join(rest)])
-    output.table(columns, rows, indent)
+    output.table((*columns, "OTHER RESOURCES AND LABELS"), rows, indent)
 
 
 def state(node: Node) -> Colored:
@@ -73,7 +86,23 @@ def state(node: Node) -> Colored:
         return Colored("DEAD", "red")
     if node.HasField("drain_deadline"):
         return Colored("DRAINED" if node.HasField("idle_since") else "DRAINING", "yellow")
-    return Colored("ALIVE", "green")
+    return Colored("CORDONED", "yellow") if node.cordoned else Colored("ALIVE", "green")
+
+
+def _fetch_reserved_for(client: Client, listed: Sequence[Node]) -> dict[str, list[str]]:
+    if not any(node.reservation_count for node in listed):
+        return {}
+    return reserved_for(client.pending_resource_requests(), client.api.namespace)
+
+
+def _reserved(node: Node, waiting: Mapping[str, list[str]]) -> str:
+    """What is kept free so far, and for whom. A token may not see all of those groups."""
+    if not node.reservation_count:
+        return ""
+    names = waiting.get(node.node_id, [])[:_GROUPS_NAMED]
+    if (others := node.reservation_count - len(names)) > 0:
+        names.append(text.count(others, "other group" if names else "group"))
+    return f"{text.amounts(node.resources_reserved)} for {', '.join(names)}".lstrip()
 
 
 def _use(node: Node, name: str) -> str:
@@ -101,6 +130,7 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         "Host": node.hostname,
         "State": state(node),
         "Died": node.death_cause,
+        "Cordoned": f"by {node.cordoned_by}" if node.cordoned else "",
         "Drained": drain,
         "Idle for": text.age(node.idle_since) if node.HasField("idle_since") else "",
         "Address": node.address,
@@ -108,6 +138,7 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         "Instance": node.instance_id,
         "Labels": _own_labels(node),
         "In use": " ".join(f"{name}={_use(node, name)}" for name in sorted(node.resources_total)),
+        "Reserved": _reserved(node, _fetch_reserved_for(client, [node])),
         "Each GPU": ", ".join(devices),
     }
     output.table((), [fact for fact in facts.items() if fact[1]])

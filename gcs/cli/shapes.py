@@ -6,7 +6,7 @@ from itertools import groupby
 from gcs.cli import text
 from gcs.cli.output import Colored
 from gcs_common.model.requirements import option_name
-from gcs_protos.v1.group_pb2 import Notice
+from gcs_protos.v1.group_pb2 import Notice, Reservation
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import PACK, BundleSpec, SchedulingOption, Strategy
 
@@ -46,6 +46,11 @@ def option(shape: SchedulingOption) -> str:
     return bundles(shape.bundles) + (f" ({', '.join(layout)})" if layout else "")
 
 
+def reserved_nodes(reservation: Reservation) -> set[str]:
+    """The ids of the nodes on which capacity is kept for a waiting group."""
+    return {bundle.node_id for bundle in reservation.bundles}
+
+
 def standing(record: Record) -> str:
     """What a group holds or waits for, as far as its record tells."""
     if record.state == Record.REMOVED:
@@ -55,6 +60,8 @@ def standing(record: Record) -> str:
     if not record.bundles:
         if record.HasField("planned_move"):
             return "waits for evicted groups to leave"
+        if nodes := reserved_nodes(record.reservation):
+            return f"waits for capacity, with a reservation on {text.count(len(nodes), 'node')}"
         return "no option fits the present nodes" if record.infeasible else "waits for capacity"
     index = record.active_option_index
     held = bundles(record.scheduling_strategy[index].bundles, selectors=False)

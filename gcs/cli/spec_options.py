@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,11 @@ from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 _SHAPE, _POLICY = "Group", "Policy"
 _COUNTED = re.compile(r"\s*(?:(\d{1,9})\s*[x*]\s*)?(.*)", re.DOTALL)
+# Not a shell's rules, since bundles and selectors may hold spaces.
+_FLAG = re.compile(r"(?:^|\s)(--?[a-zA-Z][\w-]*)=?")
+_LONG_FLAGS = {"-b": "--bundle", "-l": "--selector"}
+_FALLBACK_FLAGS = ("--bundle", "--selector", "--strategy", "--topology")
+_FALLBACK_EXAMPLE = "--fallback '2xGPU=4 -l zone=b --strategy SPREAD'"
 
 Files = Annotated[
     list[Path] | None,
@@ -50,13 +57,16 @@ Fallbacks = Annotated[
     list[str] | None,
     option(
         _SHAPE,
-        "A further option, written as --bundle is, with + between unlike bundles; repeatable, "
-        "best first. It has the primary's strategy, and no selector or topology.",
-        metavar="BUNDLES",
+        "A further option; repeatable, best first. Its bundles, with + between unlike ones, may be "
+        f"followed by its own -l, --strategy and --topology, as in {_FALLBACK_EXAMPLE}. Bundles or "
+        "a strategy that it leaves out are the primary's.",
+        metavar="'BUNDLES [FLAGS]'",
     ),
 ]
 Priority = Annotated[int | None, option(_POLICY, "Higher goes first. Default: 0.")]
-Preemptible = Annotated[bool | None, option(_POLICY, "Let groups of higher priority evict it.")]
+Preemptible = Annotated[
+    bool | None, option(_POLICY, "Let it be evicted, and borrow reserved capacity.")
+]
 Upgrade = Annotated[bool | None, option(_POLICY, "Move to a better option once one fits.")]
 FallbackAfter = Annotated[
     float | None, seconds_option("How long to hold out for the primary. Default: 0.", _POLICY)
@@ -72,6 +82,10 @@ RepairTimeout = Annotated[
 ]
 GracePeriod = Annotated[
     float | None, seconds_option("How long work has to save before a move. Default: 30s.", _POLICY)
+]
+TimeLimit = Annotated[
+    float | None,
+    seconds_option("How long it may hold bundles. Then it is removed, with notice.", _POLICY),
 ]
 
 
@@ -89,6 +103,7 @@ def read_specs(
     fallback_after: FallbackAfter = None,
     repair_timeout: RepairTimeout = None,
     grace_period: GracePeriod = None,
+    time_limit: TimeLimit = None,
 ) -> list[PlacementGroupSpec]:
     """The groups that the flags describe. Beside a file, flags override its name and policy."""
     flags = {
@@ -99,6 +114,7 @@ def read_specs(
         "fallback_after": fallback_after,
         "repair_timeout": repair_timeout,
         "grace_period": grace_period,
+        "time_limit": time_limit,
     }
     overrides = {key: value for key, value in flags.items() if value is not None}
     if files:
@@ -110,15 +126,10 @@ def read_specs(
         return _from_files(files, overrides)
     if not bundles:
         raise InvalidArgument("no group is given. Use --file FILE, or for example --bundle 2xCPU=1")
-    shape = {
-        "bundles": _parse_bundles(bundles, "--bundle"),
-        "strategy": strategy,
-        "bundle_label_selector": parse_pairs(selectors or (), "--selector"),
-        "topology_strategy": parse_pairs(topology or (), "--topology"),
-        "fallback_options": [
-            {"bundles": _parse_bundles([f], "--fallback")} for f in fallback or ()
-        ],
-    }
+    with _hinting(bool(fallback)):
+        shape = _layout(strategy, selectors or (), topology or ())
+    shape["bundles"] = _parse_bundles(bundles, "--bundle")
+    shape["fallback_options"] = list(map(_parse_fallback, fallback or ()))
     return [build_spec(shape | overrides)]
 
 
@@ -138,6 +149,46 @@ def _from_files(files: list[Path], overrides: dict[str, Any]) -> list[PlacementG
             except InvalidArgument as error:
                 raise spec.locate(error, document) from None
     return specs
+
+
+def _layout(
+    strategy: str | None, selectors: Iterable[str], topology: Iterable[str], place: str = ""
+) -> dict[str, Any]:
+    return {
+        "strategy": strategy,
+        "bundle_label_selector": parse_pairs(selectors, f"{place}--selector"),
+        "topology_strategy": parse_pairs(topology, f"{place}--topology"),
+    }
+
+
+def _parse_fallback(text: str) -> dict[str, Any]:
+    """Read a fallback's bundles, and the flags that follow them in the same argument."""
+    place = f"--fallback {quote(text)}"
+    first, *words = (word.strip().strip("'\"") for word in _FLAG.split(text))
+    given: dict[str, list[str]] = {flag: [] for flag in _FALLBACK_FLAGS}
+    given["--bundle"] += [first] if first or not words else []
+    for typed, value in zip(words[::2], words[1::2], strict=True):
+        if (flag := _LONG_FLAGS.get(typed, typed)) not in given:
+            raise InvalidArgument(f"{place}: takes only {', '.join(given)}, and not {typed}")
+        if not value:
+            raise InvalidArgument(f"{place}: {typed} needs a value")
+        given[flag].append(value)
+    bundles, selectors, strategies, topology = given.values()
+    if len(strategies) > 1:
+        raise InvalidArgument(f"{place}: --strategy is given twice")
+    shape = _layout(next(iter(strategies), None), selectors, topology, f"{place}: ")
+    with _hinting(not words):
+        return shape | {"bundles": _parse_bundles(bundles, place) if bundles else None}
+
+
+@contextmanager
+def _hinting(relevant: bool) -> Iterator[None]:
+    """Say where a fallback's flags go, if an error may come of putting them elsewhere."""
+    try:
+        yield
+    except InvalidArgument as error:
+        hint = f". A fallback's own flags go inside its quotes, as in {_FALLBACK_EXAMPLE}"
+        raise InvalidArgument(f"{error}{hint * relevant}") from None
 
 
 def _parse_bundles(flags: list[str], place: str) -> list[dict[str, float]]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from gcs.cli import options, output, text
 from gcs.cli.connection import Record, connected
-from gcs.cli.demand import print_demand
+from gcs.cli.demand import print_demand, title, trouble
 from gcs.cli.groups import print_groups
-from gcs.cli.nodes import print_nodes, state
-from gcs_client import Client, Node
+from gcs.cli.nodes import print_nodes, reserved_for, state
+from gcs_client import Client, GangResourceRequest, Node
 
 _ROWS = 10
 
@@ -27,7 +27,7 @@ def status(client: Client, as_json: options.Json = False) -> None:
     output.heading(f"Nodes: {_tally(state(node).text for node in nodes)}")
     if live:
         output.say(f"In use: {_totals(live)}", indent=2)
-        print_nodes(live[:_ROWS], indent=2)
+        print_nodes(live[:_ROWS], reserved_for(demand, api.namespace), indent=2)
         _print_rest(len(live), "gcs nodes")
         if any(node.quarantined for node in live):
             output.say("`gcs release` takes nodes out of quarantine.", indent=2)
@@ -48,7 +48,16 @@ def status(client: Client, as_json: options.Json = False) -> None:
     if demand:
         print_demand(demand[:_ROWS], api.namespace, indent=2)
         _print_rest(len(demand), "gcs demand")
+        _print_troubles(demand, api.namespace)
         output.say("`gcs explain GROUP` says why a group waits.", indent=2)
+
+
+def _print_troubles(demand: Sequence[GangResourceRequest], namespace: str) -> None:
+    """Flag the stuck groups, however far back in the queue they are."""
+    stuck = [f"{title(r, namespace)} ({why})" for r in demand if (why := trouble(r))]
+    if stuck:
+        warning = f"Behind work that may never end: {text.some(stuck)}."
+        output.table((), [[output.Colored(warning, "red")]], indent=2)
 
 
 def _tally(states: Iterable[str]) -> str:

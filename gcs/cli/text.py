@@ -1,11 +1,12 @@
 """Words for people: amounts, durations, counts, and users' text made safe for a terminal."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from gcs_common.model.text import is_plain
+from gcs_common.model.text import short as short
+from gcs_common.model.text import some as some
 
-_SHORT_ID = 8
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
@@ -16,20 +17,9 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def short(identifier: str) -> str:
-    """The start of an id, which every command accepts."""
-    return identifier[:_SHORT_ID]
-
-
 def count(number: int, noun: str) -> str:
     """As in `1 node` and `1,000 nodes`."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def some(items: Sequence[str], most: int = 3) -> str:
-    """The first few of a list."""
-    more = len(items) - most
-    return ", ".join(items[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def amount(name: str, value: float) -> str:

@@ -137,7 +137,8 @@ class SpecFile(_OptionFields):
     )
     priority: int = Field(0, description="Higher goes first.")
     preemptible: bool = Field(
-        False, description="Whether a group of higher priority may evict this one."
+        False,
+        description="Whether it may be evicted: by a higher priority, or to end a loan.",
     )
     fallback_after: Seconds = Field(
         0, description="How long to hold out for the primary before fallbacks are allowed."
@@ -152,6 +153,9 @@ class SpecFile(_OptionFields):
     grace_period: Seconds = Field(
         DEFAULT_GRACE_PERIOD,
         description="How long work has to save itself before a planned move.",
+    )
+    time_limit: Seconds | None = Field(
+        None, description="How long it may hold bundles in all. Then it is removed, with notice."
     )
 
     @model_validator(mode="after")

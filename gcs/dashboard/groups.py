@@ -44,6 +44,8 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
         "priority": record.policy.priority,
         "preemptible": record.policy.preemptible,
         "upgrade": record.policy.upgrade,
+        "timeLimit": record.policy.time_limit,
+        "stuck": record.lapsed_reservations > 0,
         "detached": not record.lease_id,
         "epoch": record.epoch,
         "createTime": record.create_time,
@@ -53,7 +55,7 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
         "optionCount": len(record.scheduling_strategy),
         "options": options,
         "summary": explanation.summary if explanation else record.removal_cause,
-        "queue": explanation.queue if explanation else "",
+        "queue": " ".join(explanation.details) if explanation else "",
     }
 
 

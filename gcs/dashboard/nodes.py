@@ -13,6 +13,7 @@ Json: TypeAlias = dict[str, Any]
 
 _KINDS = 6
 _LEVELS = 4
+_MARKS = {"dead": "x", "draining": "d", "cordoned": "c", "idle": "0"}
 
 
 def name_of(node: Node) -> str:
@@ -21,11 +22,13 @@ def name_of(node: Node) -> str:
 
 
 def standing_of(node: Node) -> str:
-    """One of busy, idle, draining and dead."""
+    """One of busy, idle, cordoned, draining and dead."""
     if not node.alive:
         return "dead"
     if node.HasField("drain_deadline"):
         return "draining"
+    if node.cordoned:
+        return "cordoned"
     return "idle" if node.HasField("idle_since") else "busy"
 
 
@@ -46,6 +49,9 @@ def describe(node: Node) -> Json:
         "nodeType": node.node_type,
         "instance": node.instance_id,
         "deathCause": node.death_cause,
+        "reservations": node.reservation_count,
+        "kept": dict(sorted(node.resources_reserved.items())),
+        "cordonedBy": node.cordoned_by,
         "drainedBy": node.drained_by,
         "drainDeadline": node.drain_deadline,
         "idleSince": node.idle_since,
@@ -83,7 +89,7 @@ class Fleet:
 
     @cached_property
     def map(self) -> list[Json]:
-        """Every node as one character, by kind: a level of use, or a mark for draining or dead."""
+        """Every node as one character, by kind: a level of use, or a mark if it is out of use."""
         kinds = list(map(_kind_of, self.nodes))
         common = {kind for kind, _ in Counter(kinds).most_common(_KINDS)}
         members: defaultdict[str, list[Node]] = defaultdict(list)
@@ -122,7 +128,7 @@ def _kind_of(node: Node) -> str:
 
 
 def _cell_of(node: Node) -> str:
-    if mark := {"dead": "x", "draining": "d", "idle": "0"}.get(standing_of(node)):
+    if mark := _MARKS.get(standing_of(node)):
         return mark
     name = GPU if GPU in node.resources_total else CPU
     total = node.resources_total.get(name, 0)

@@ -9,7 +9,7 @@ from gcs import testing
 
 
 @pytest.fixture
-def gcs_cluster(tmp_path: Path) -> Iterator["testing.LocalCluster"]:
-    """A running daemon with no nodes yet."""
-    with testing.LocalCluster(tmp_path / "gcs") as cluster:
+def gcs_cluster(tmp_path: Path, request: pytest.FixtureRequest) -> Iterator["testing.LocalCluster"]:
+    """A running daemon with no nodes yet. An indirect parameter is a dict of its settings."""
+    with testing.LocalCluster(tmp_path / "gcs", **getattr(request, "param", {})) as cluster:
         yield cluster

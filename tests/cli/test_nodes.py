@@ -39,3 +39,30 @@ def test_a_drain_moves_groups_and_the_history_says_who_asked(gcs, gcs_cluster):
     events = gcs.json("history", "a")
     assert [event["kind"] for event in events] == ["CREATED", "PLACED", "RELEASED", "PLACED"]
     assert events[2]["description"].endswith("was drained by the admin token 'olga'")
+
+
+def test_a_cordon_leaves_groups_in_peace_and_outlasts_a_drain(gcs, gcs_cluster):
+    node, client = gcs_cluster.add_node({"CPU": 2}, simulated=True), gcs_cluster.client()
+    running = client.placement_group([{"CPU": 1}])
+    before = running.ready().result()
+    operator = {"GCS_TOKEN": client.create_token("olga", "admin")}
+
+    assert "is cordoned, and its groups stay" in gcs("cordon", node.id[:8], env=operator)
+    last_line = (gcs_cluster.log_dir / "daemon.log").read_text().splitlines()[-1]
+    assert "a node is cordoned" in last_line
+    late = client.placement_group([{"CPU": 1}])
+    assert "Nodes: 1 cordoned" in gcs("status")
+    assert "by the admin token 'olga'" in gcs("nodes", node.id)
+    client.drain_node(node.id, 3600)
+    assert "is cordoned" in gcs("undrain", node.id)
+    assert (running.placement(), late.active_option_index) == (before, None)
+
+    assert "is in use" in gcs("uncordon", node.id)
+    assert late.wait()
+
+
+def test_a_fallback_selects_other_nodes_with_no_file(gcs, gcs_cluster):
+    node = gcs_cluster.add_node({"GPU": 8}, {"model": "A100"}, simulated=True)
+    flags = ["-b", "GPU=8", "-l", "model=H100", "--fallback", "-l model=A100"]
+    record = gcs.json("create", *flags, "--wait")
+    assert (record["active_option_index"], record["bundles"][0]["node_id"]) == (1, node.id)

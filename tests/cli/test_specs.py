@@ -14,6 +14,7 @@ from gcs_common.model.requirements import parse_requirements
 from gcs_common.model.specs import Keywords, build_spec
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "group-spec.schema.json"
+A_IS_B = {"a": "b"}
 EVERYTHING = """
 $schema: group-spec.schema.json
 name: 007
@@ -40,6 +41,7 @@ upgrade: true
 fallback_after: 30
 repair_timeout: null
 grace_period: 1m30s
+time_limit: 2h
 """
 
 
@@ -83,6 +85,7 @@ def test_a_file_has_the_keys_and_the_meaning_of_the_python_api(load):
         "fallback_after": 30,
         "repair_timeout": None,
         "grace_period": 90,
+        "time_limit": 7200,
     }
     [spec] = load(EVERYTHING)
     assert meaning(spec) == meaning(build_spec(arguments))
@@ -105,6 +108,41 @@ def test_flags():
         "priority": 2,
     }
     assert meaning(spec) == meaning(build_spec(arguments))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("2xCPU=1 --selector a=b", {"bundles": [{"CPU": 1}] * 2, "bundle_label_selector": A_IS_B}),
+        ("-l a=b", {"bundle_label_selector": A_IS_B}),
+        ("-l 'a=in(b, c)'  -l d=!e", {"bundle_label_selector": {"a": "in(b,c)", "d": "!e"}}),
+        ("-b CPU=1 -b my-tpu=2", {"bundles": [{"CPU": 1}, {"my-tpu": 2}]}),
+        ("--strategy=strict_pack", {"strategy": "STRICT_PACK"}),
+        ("--topology rack=PACK", {"topology_strategy": {"rack": "PACK"}}),
+    ],
+)
+def test_a_fallback_takes_the_primarys_flags(typed, meant):
+    [spec] = read_specs(bundles=["GPU=8"], strategy="SPREAD", selectors=["x=y"], fallback=[typed])
+    primary = {"bundles": [{"GPU": 8}], "strategy": "SPREAD", "bundle_label_selector": {"x": "y"}}
+    assert meaning(spec) == meaning(build_spec(primary | {"fallback_options": [meant]}))
+
+
+@pytest.mark.parametrize(
+    ("typed", "selectors", "message"),
+    [
+        ("GPU=1 --priority 2", [], "takes only --bundle, .* and not --priority$"),
+        ("GPU=1 -l", [], "^--fallback 'GPU=1 -l': -l needs a value$"),
+        ("GPU=1 -l A100", [], "--selector: 'A100' is not of the form KEY=VALUE$"),
+        ("--strategy PACK --strategy SPREAD", [], "--strategy is given twice$"),
+        ("--strategy wide", [], "strategy: is 'wide', must be one of PACK"),
+        ("", [], "'' is not of the form KEY=VALUE"),
+        ("GPU=1,model=A100", [], "model is 'A100', must be a number.* go inside its quotes"),
+        ("GPU=1", ["model=H100", "model=A100"], "model is given twice.* go inside its quotes"),
+    ],
+)
+def test_a_mistake_in_a_fallback_is_named(typed, selectors, message):
+    with pytest.raises(InvalidArgument, match=message):
+        read_specs(bundles=["GPU=8"], selectors=selectors, fallback=[typed])
 
 
 def test_flags_override_a_files_name_and_policy_but_not_its_options(load):
@@ -132,6 +170,8 @@ def test_flags_override_a_files_name_and_policy_but_not_its_options(load):
         ('"!a"}, {}]', "b}, {}, {}]", "19: fallback_options[1].bundle_label_selector: has 3 entr"),
         ("anywhere", "x" * 300, "16: fallback_options[0].name: has 300 bytes"),
         ("-3", str(2**40), "21: priority: is 1099511627776, must be a 32-bit integer"),
+        ("2h", "0", "27: time_limit: must be above 0; leave it out for no limit"),
+        ("2h", "2:00:00", "27: time_limit: is '2:00:00', must be a duration such as"),
         (EVERYTHING, "# Empty\n", " holds no group"),
     ],
     ids=lambda value: value[:20].strip(),

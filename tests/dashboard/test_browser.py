@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from gcs.testing import LocalCluster
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from tests.dashboard.browser import link_to
 from tests.dashboard.picture import gpu_cluster
@@ -45,6 +46,23 @@ def test_a_group_is_followed_from_waiting_to_removed_without_a_reload(gcs_cluste
     expect(page.locator("h1 .badge")).to_have_text("Removed")
     go(page, "History")
     expect(page.locator(".timeline li").first).to_contain_text("train removed")
+
+
+def test_a_reservation_a_time_limit_and_a_cordon_are_shown(visit):
+    with LocalCluster(starvation_after=0) as cluster:
+        node, client = cluster.add_node({"GPU": 8}, simulated=True), cluster.client()
+        assert client.placement_group([{"GPU": 2}], name="small").wait()
+        client.placement_group([{"GPU": 8}], name="big", time_limit=5400)
+        page = visit(link_to(cluster))
+        page.locator(".group").get_by_role("link", name="big").click()
+        expect(page.locator(".heading")).to_contain_text("Reserved nodes: ")
+        expect(page.locator(".heading")).to_contain_text("In its way is small.")
+        expect(page.locator(".facts")).to_contain_text("Time limit1.5 h")
+        go(page, "Overview")
+        page.locator(".tile").click()
+        expect(page.locator(".facts")).to_contain_text("1 groupKept free for them6 GPU")
+        client.cordon_node(node.id)
+        expect(page.locator("h1 .badge")).to_have_text("Cordoned")
 
 
 def test_a_visitor_without_a_fresh_link_is_refused(gcs_cluster, visit):

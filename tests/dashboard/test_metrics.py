@@ -51,6 +51,7 @@ def test_metrics_follow_groups_nodes_and_calls(cluster):
     assert client.placement_group([{"CPU": 9}], fallback_options=options).wait()
     client.placement_groups([{"bundles": [{"CPU": 1}]}, {"bundles": [{"CPU": 99}]}])
     client.drain_node(cluster.add_node({"GPU": 2}, simulated=True).id)
+    client.cordon_node(cluster.add_node({"disk": 1}, simulated=True).id)
     with pytest.raises(AlreadyExists):
         client.placement_group([{"CPU": 1}], name="my-secret")
 
@@ -68,6 +69,7 @@ def test_metrics_follow_groups_nodes_and_calls(cluster):
         "gcs_time_to_placement_seconds_count": 2,
         "gcs_nodes usable": 3,
         "gcs_nodes draining": 1,
+        "gcs_nodes cordoned": 1,
         "gcs_resources_capacity GPU": 6,
         "gcs_resources_available GPU": 5.75,
         "gcs_stranded_gpus fragment": 0.75,

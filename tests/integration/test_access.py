@@ -226,6 +226,8 @@ def test_a_node_token_acts_only_for_the_agents_that_it_enrolled(admin, caller):
         node_pb.ReportAgentRequest(agent_id=agent.agent_id, retired_node_ids=["theirs"]),
         drain,
         node_pb.UndrainNodeRequest(node_id="theirs"),
+        node_pb.CordonNodeRequest(node_id="theirs"),
+        node_pb.UncordonNodeRequest(node_id="theirs"),
     ):
         with pytest.raises(PermissionDenied, match="only for agents that it enrolled"):
             mine.call(request)

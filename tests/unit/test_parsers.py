@@ -50,6 +50,7 @@ VALID = {
     "option_name": "first",
     "option_metadata": {"k": "v"},
     **dict.fromkeys(("priority", "fallback_after", "repair_timeout", "grace_period"), 1),
+    "time_limit": 60,
     **dict.fromkeys(("preemptible", "upgrade"), True),
 }
 VALID_FILE = VALID | {

@@ -117,6 +117,12 @@ class Client:
     async def undrain_node(self, node_id: str) -> Node:
         return await wrap_future(self.api.undrain_node(node_id))
 
+    async def cordon_node(self, node_id: str) -> Node:
+        return await wrap_future(self.api.cordon_node(node_id))
+
+    async def uncordon_node(self, node_id: str) -> Node:
+        return await wrap_future(self.api.uncordon_node(node_id))
+
     async def pending_resource_requests(self) -> list[GangResourceRequest]:
         return await wrap_future(self.api.list_demand())
 

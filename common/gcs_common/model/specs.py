@@ -41,6 +41,7 @@ class Keywords(TypedDict, total=False):
     upgrade: bool
     repair_timeout: float | None
     grace_period: float
+    time_limit: float | None
 
 
 _GROUP_KEYS = frozenset({"bundles", "strategy", "name", "lifetime", *Keywords.__annotations__})
@@ -145,7 +146,7 @@ def _fill_policy(policy: Policy, given: Mapping[str, Any], prefix: str) -> None:
     for key in ("preemptible", "upgrade"):
         if (value := given.get(key)) is not None:
             setattr(policy, key, flag(value, prefix + key))
-    for key in ("fallback_after", "repair_timeout", "grace_period"):
+    for key in ("fallback_after", "repair_timeout", "grace_period", "time_limit"):
         if (seconds := given.get(key)) is not None:
             setattr(policy, key, number(seconds, prefix + key))
     if given.get("repair_timeout", 0) is None:

@@ -1,7 +1,10 @@
-"""What counts as plain text, and the one form in which names are kept and compared."""
+"""What counts as plain text, the one form in which names are kept, and how they are shortened."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
+
+_SHORT_ID = 8
 
 # What `isprintable` refuses although people write it.
 _ALSO_PLAIN = re.compile(
@@ -22,3 +25,14 @@ def is_plain(text: str) -> bool:
 def normal(name: str) -> str:
     """A name in NFC, since an accent may arrive as part of its letter or after it."""
     return unicodedata.normalize("NFC", name)
+
+
+def short(identifier: str) -> str:
+    """The start of an id, which every command accepts."""
+    return identifier[:_SHORT_ID]
+
+
+def some(items: Sequence[str], most: int = 3) -> str:
+    """The first few of a list."""
+    more = len(items) - most
+    return ", ".join(items[:most]) + (f" and {more:,} more" if more > 0 else "")

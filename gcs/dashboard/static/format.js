@@ -34,7 +34,15 @@ export function resources(given) {
     .join(", ");
 }
 
+const unitOf = (seconds) => SPANS.find(([size]) => seconds >= size) ?? [1, "s"];
+
+/** A length of time that was asked for, as in "1.5 h". */
+export function span(seconds) {
+  const [size, unit] = unitOf(seconds);
+  return `${ROUGH.format(seconds / size)} ${unit}`;
+}
+
 export function duration(seconds) {
-  const [size, unit] = SPANS.find(([size]) => seconds >= size) ?? [1, "s"];
+  const [size, unit] = unitOf(seconds);
   return `${Math.floor(Math.max(0, seconds) / size)} ${unit}`;
 }

@@ -1,7 +1,7 @@
 // Groups, each with its ladder of options.
 
 import { h } from "./dom.js";
-import { capital, count, duration, moment, number, resources } from "./format.js";
+import { capital, count, duration, moment, number, resources, span } from "./format.js";
 import * as parts from "./parts.js";
 import { href, route } from "./route.js";
 
@@ -22,6 +22,7 @@ function stateBadge(group) {
     return badge("trouble", group.active === null ? "Rescheduling" : "Repairing");
   }
   if (group.infeasible && group.standing === "waiting") return badge("trouble", "Infeasible");
+  if (group.stuck && group.standing === "waiting") return badge("trouble", "Stuck");
   const placed = { primary: "On primary", fallback: "On fallback" };
   return badge(group.standing, placed[group.standing] ?? capital(group.standing));
 }
@@ -137,6 +138,7 @@ export function group(data) {
       Priority: String(group.priority),
       Preemptible: group.preemptible ? "Yes" : "No",
       Upgrades: group.upgrade ? "Yes" : "No",
+      "Time limit": group.timeLimit > 0 && span(group.timeLimit),
       Lifetime: group.detached ? "Until removed" : "Its client's",
       Epoch: number(group.epoch),
     }),

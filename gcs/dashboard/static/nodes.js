@@ -1,13 +1,13 @@
 // Nodes: as tiles when there are few, as a map when there are many, and in a table.
 
 import { h } from "./dom.js";
-import { amounts, capital, count, duration, moment, percent } from "./format.js";
+import { amounts, capital, count, duration, moment, percent, resources } from "./format.js";
 import * as parts from "./parts.js";
 import { href, route } from "./route.js";
 
 const { badge, card, code, empty, meter, nodeLink } = parts;
 
-export const STANDINGS = ["busy", "idle", "draining", "dead"];
+export const STANDINGS = ["busy", "idle", "cordoned", "draining", "dead"];
 const COMMON = ["GPU", "CPU", "memory"];
 const CELLS = {
   0: "idle",
@@ -15,6 +15,7 @@ const CELLS = {
   2: "use-2",
   3: "use-3",
   4: "use-4",
+  c: "cordoned",
   d: "draining",
   x: "dead",
 };
@@ -43,7 +44,7 @@ export function tiles(nodes) {
   const tile = (node) => {
     const name = COMMON.find((each) => node.resources[each]) ?? Object.keys(node.resources)[0];
     const use = node.resources[name];
-    const impaired = ["dead", "draining"].includes(node.standing);
+    const impaired = ["dead", "draining", "cordoned"].includes(node.standing);
     return h(
       `a.tile.${node.standing}`,
       { href: href("node", { id: node.id }) },
@@ -94,6 +95,7 @@ export function map(kinds) {
       ".legend",
       key("Idle", 0),
       key("Part to full", 1, 2, 3, 4),
+      key("Cordoned", "c"),
       key("Draining", "d"),
       key("Dead", "x"),
     ),
@@ -141,6 +143,9 @@ export function node(data) {
       "Node type": node.nodeType,
       Instance: node.instance,
       "Idle for": node.standing === "idle" && duration(now - node.idleSince),
+      "Waited for by": node.reservations > 0 && count(node.reservations, "group"),
+      "Kept free for them": resources(node.kept),
+      "Cordoned by": node.cordonedBy,
       "Drained by": node.drainedBy,
       "Groups leave by": node.drainDeadline && moment(node.drainDeadline),
       "Cause of death": node.deathCause,

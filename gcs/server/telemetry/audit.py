@@ -71,6 +71,8 @@ class AuditLog(Observer):
                 log.warning("a node is dead", **facts, cause=node.death_cause)
             elif node.HasField("drain_deadline"):
                 log.info("a node is draining", **facts)
+            elif node.cordoned:
+                log.info("a node is cordoned", **facts)
             else:
                 log.info("a node is in use", **facts, resources=dict(node.resources_total))
         for group, phase, _, _ in commit.groups:

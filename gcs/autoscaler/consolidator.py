@@ -54,7 +54,8 @@ class Consolidator:
     def step(
         self, view: PollClusterResponse, census: Census, needed: Collection[str], now: float
     ) -> None:
-        """Drain what can be spared. `needed` nodes neither give nor take groups."""
+        """Drain what can be spared. Needed, cordoned and reserved nodes neither give nor take."""
+        needed = {*needed, *(n.node_id for n in view.nodes if n.cordoned or n.reservation_count)}
         config, nodes = self._config, {id_: node for id_, (_, node) in census.running.items()}
         self._underused_since = {
             id_: self._underused_since.get(id_, now)

@@ -1,4 +1,4 @@
-"""Chooses the instances to give back. None is in the plan, or is known to be in use."""
+"""Chooses the instances to give back. None is in the plan, or is known to be in use or reserved."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -20,14 +20,16 @@ def surplus(
 
     idle = {id_: 0.0 for id_ in stranded & census.booting.keys() if id_ not in needed}
     for id_, (_, node) in census.running.items():
-        if node.HasField("idle_since") and node.node_id not in needed:
+        if node.HasField("idle_since") and not (node.reservation_count or node.node_id in needed):
             idle[id_] = time - node.idle_since
 
-    def longest_idle_first(members: Allocation) -> tuple[bool, float]:
-        return members[0].id in census.running, -min(idle[i.id] for i in members)
+    def least_useful_first(members: Allocation) -> tuple[bool, bool, float]:
+        nodes = [census.running[i.id][1] for i in members if i.id in census.running]
+        is_open = not any(node.cordoned for node in nodes)
+        return members[0].id in census.running, is_open, -min(idle[i.id] for i in members)
 
     unused = [members for members in allocations if all(i.id in idle for i in members)]
-    for members in sorted(unused, key=longest_idle_first):
+    for members in sorted(unused, key=least_useful_first):
         name = members[0].node_type
         least, most = bounds(config, name)
         due = all(idle[i.id] >= config.idle_timeout or i.id in stranded for i in members)

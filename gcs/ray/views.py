@@ -32,7 +32,8 @@ def node_states(view: PollClusterResponse) -> Iterator[pb.NodeState]:
             node_id=ray_id(node.node_id),
             instance_id=node.instance_id,
             ray_node_type_name=node.node_type,
-            available_resources=node.resources_available,
+            # Ray has no cordon, and its autoscaler takes a drain to be final.
+            available_resources={} if node.cordoned else node.resources_available,
             total_resources=node.resources_total,
             status=status,
             idle_duration_ms=int(idle * 1000),
@@ -48,7 +49,7 @@ def _status(node: Node) -> pb.NodeState.Status.ValueType:
         return pb.NodeState.DEAD
     if drained:
         return pb.NodeState.DRAINING
-    return pb.NodeState.IDLE if idle else pb.NodeState.RUNNING
+    return pb.NodeState.IDLE if idle and not node.reservation_count else pb.NodeState.RUNNING
 
 
 def gang_request(entry: ShownGang) -> pb.GangResourceRequest:

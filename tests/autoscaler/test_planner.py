@@ -279,3 +279,35 @@ def test_a_plans_nodes_joining_together_place_the_gangs_that_it_was_made_for(wor
     assert all(made.launches[kind] <= kind.most for kind in types)
     placed = {id_: (groups[id_].state, groups[id_].option) for id_ in made.options}
     assert placed == {id_: ("CREATED", index) for id_, index in made.options.items()}
+
+
+def test_a_cordoned_node_takes_nothing(world):
+    world.add_node("a", GPU=8)
+    world.do(world.scheduler.cordon, "a")
+    world.create(gpu(8))
+    assert bought(plan_for(world, offer("big", GPU=8))) == {"big": 1}
+
+
+@pytest.mark.parametrize("later", [gpu(2), gpu(0.5), cpu(2)])
+def test_what_is_reserved_for_a_gang_is_not_free_for_later_ones_while_it_waits(world, later):
+    world.add_node("a", GPU=8, CPU=4)
+    world.create(gpu(1, 0.25))
+    gang = world.create([{"GPU": 8, "CPU": 3}], priority=1)
+    world.wait(60)
+    small = world.create(later)
+    assert gang.reservation.bundles and small.state == "PENDING"
+
+    made = plan_for(world, offer("small", GPU=2, CPU=2))
+    assert (bought(made), made.options) == ({"small": 1}, {small.id: 0})
+    # Once the gang has a new node, its reservation ends.
+    made = plan_for(world, offer("small", GPU=2, CPU=2), offer("big", GPU=8, CPU=3))
+    assert (bought(made), made.options) == ({"big": 1}, {gang.id: 0, small.id: 0})
+
+
+def test_a_fallback_on_reserved_capacity_does_not_stop_the_primary_being_bought(world):
+    world.add_node("a", GPU=8)
+    world.create(gpu(1))
+    world.create(gpu(8), priority=1)
+    world.wait(60)
+    world.create(cpu(1), gpu(1))
+    assert bought(plan_for(world, offer("plain", CPU=1))) == {"plain": 1}

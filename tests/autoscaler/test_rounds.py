@@ -303,15 +303,28 @@ def test_a_small_group_moves_to_a_permanent_node_and_its_machine_goes(gcs_cluste
     assert not cloud.up()
 
 
-@pytest.mark.parametrize("reason", ["too soon", "turned off", "uses a GPU"])
+@pytest.mark.parametrize("reason", ["too soon", "turned off", "uses a GPU", "cordoned"])
 def test_a_small_group_is_left_alone(gcs_cluster, client, cloud, lodger, reason):
     _, run = lodger(consolidate_below=0 if reason == "turned off" else 0.1)
     if reason == "uses a GPU":
         assert client.placement_group([{"GPU": 1}]).wait()
+    if reason == "cordoned":
+        client.cordon_node(client.nodes()[0].node_id)
     gcs_cluster.add_node({"CPU": 8, "GPU": 8}, simulated=True)
     run(1)
     run(300 if reason == "too soon" else 5000)
     assert not any(node.HasField("drain_deadline") for node in client.nodes())
+
+
+@pytest.mark.parametrize("gcs_cluster", [{"starvation_after": 0}], indirect=True)
+def test_a_small_group_is_not_sent_to_reserved_capacity(gcs_cluster, client, lodger):
+    _, run = lodger()
+    gcs_cluster.add_node({"CPU": 2}, {"type": "own"}, simulated=True)
+    client.placement_groups([on("own"), on("own", 2)])
+    eventually(lambda: client.nodes()[1].reservation_count)
+    run(1)
+    run(400, rounds=1)
+    assert not client.nodes()[0].HasField("drain_deadline")
 
 
 def test_a_move_is_called_off_if_another_takes_the_room(gcs_cluster, client, cloud, lodger):
@@ -397,3 +410,31 @@ def test_an_allocation_goes_only_when_none_of_its_nodes_is_used(client, cloud, s
     client.remove_placement_group(late[0])
     run(2)
     assert not cloud.up()
+
+
+def test_a_cordoned_node_is_the_first_idle_one_to_go(client, cloud, scaler):
+    scaler(kind("a", min=3))(0)
+    cloud.boot()
+    *_, newest = client.nodes()
+    client.cordon_node(newest.node_id)
+    scaler(kind("a", min=2))(0)
+    assert cloud.up() == {"a": 3}, "it gets its idle_timeout"
+    scaler(kind("a", min=2), idle_timeout=0)(0)
+    assert cloud.ids(State.STOPPING) == [newest.instance_id]
+
+
+@pytest.mark.parametrize("gcs_cluster", [{"starvation_after": 0}], indirect=True)
+def test_an_idle_node_that_is_reserved_is_left_alone(client, cloud, scaler, monkeypatch):
+    scaler(kind("a", min=2))(0)
+    cloud.boot()
+    assert client.placement_group(**on("a")).wait()
+    gang = client.placement_group(**on("a", 2))
+    eventually(lambda: all(node.reservation_count for node in client.nodes()))
+    drained, drain = [], client.api.drain_node
+    monkeypatch.setattr(client.api, "drain_node", lambda i, **k: drained.append(i) or drain(i, **k))
+    run = scaler(kind("a", most=2), idle_timeout=0)
+    run(0)
+    assert not drained
+    client.remove_placement_group(gang)
+    run(1)
+    assert (len(drained), cloud.up()) == (1, {"a": 1})

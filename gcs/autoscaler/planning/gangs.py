@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gcs.core.placement import Candidate, Slot
 from gcs_common.model.requirements import Bundle, OptionSpec, parse_option
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
+from gcs_protos.v1.group_pb2 import PlannedBundle
 from gcs_protos.v1.spec_pb2 import SchedulingOption
 
 
@@ -17,6 +18,8 @@ class PendingGang(NamedTuple):
     candidates: list[Candidate]
     held: list[tuple[Bundle, Slot]]
     """What it would give up for an option placed anew."""
+    reserved: list[tuple[Bundle, Slot]]
+    """What the daemon keeps for it, as that comes free."""
 
 
 def read_gangs(requests: Iterable[GangResourceRequest]) -> list[PendingGang]:
@@ -32,16 +35,24 @@ def _read(request: GangResourceRequest) -> PendingGang:
     repair = request.kind == GangResourceRequest.REPAIR
     allowed = request.allowed_options if request.may_move or not repair else ()
     candidates = [Candidate(index, option(index)) for index in allowed]
+    reserved = []
+    if request.HasField("reservation"):
+        bundles = option(request.reservation.option_index).bundles
+        reserved = [(bundles[i], slot) for i, slot in _slots(request.reservation.bundles).items()]
     if not request.held:
-        return PendingGang(request.placement_group_id, candidates, [])
+        return PendingGang(request.placement_group_id, candidates, [], reserved)
     active = option(request.active_option_index)
-    slots = {held.bundle_index: Slot(held.node_id, tuple(held.devices)) for held in request.held}
+    slots = _slots(request.held)
     if repair:
         lost = set(request.missing.bundle_indexes)
         fixed = tuple(None if i in lost else slots[i] for i in range(len(active.bundles)))
         candidates.insert(0, Candidate(request.active_option_index, active, fixed))
     held = [(active.bundles[index], slot) for index, slot in slots.items()]
-    return PendingGang(request.placement_group_id, candidates, held)
+    return PendingGang(request.placement_group_id, candidates, held, reserved)
+
+
+def _slots(bundles: Iterable[PlannedBundle]) -> dict[int, Slot]:
+    return {bundle.bundle_index: Slot(bundle.node_id, tuple(bundle.devices)) for bundle in bundles}
 
 
 @lru_cache(maxsize=4096)

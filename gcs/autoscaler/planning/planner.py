@@ -168,6 +168,8 @@ class _Pass:
                 if self._place(gang, candidate, launch=False):
                     positions[gang.id] = position
                     break
+            else:
+                self._snapshot.keep(gang.reserved)
         return positions
 
     def buy(self, gangs: list[PendingGang], *, unless_blocked: bool) -> Plan | None:
@@ -186,6 +188,9 @@ class _Pass:
                 made.findings.append(
                     Finding(gang.id, candidate.option_index, status, outcome.cause)
                 )
+            else:
+                # Its reservation ends only when it is placed, so later gangs cannot count on that.
+                self._snapshot.keep(gang.reserved)
         made.orders = dict(self._estimator.orders)
         made.spending.reasons = self._estimator.reasons
         made.spending.nodes = self._snapshot.coming.copy()

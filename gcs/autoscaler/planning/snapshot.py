@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
+from operator import sub
 from typing import TypeVar
 
 from gcs.autoscaler.planning.offer import Offer
 from gcs.core.placement import Candidate, Cluster, Found, Slot
+from gcs.core.placement.node import footprints
 from gcs.core.slicing import run_to_end
-from gcs_common.model.quantities import UNIT, Resources, to_units
+from gcs_common.model.quantities import GPU, Resources, to_units
 from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import Node
@@ -34,7 +36,8 @@ class ClusterSnapshot:
                 self._add_real(node)
                 # Any other node that is unreachable is back, or dead, before a new one could boot.
                 away = node.outlives_agent and node.node_id in unreachable
-                if away or node.node_id in backed_off or node.HasField("drain_deadline"):
+                closed = node.cordoned or node.HasField("drain_deadline")
+                if away or closed or node.node_id in backed_off:
                     self.cluster.set_usable(node.node_id, False)
 
     def expect(self, kept: int, nodes: Mapping[str, Offer]) -> None:
@@ -58,6 +61,17 @@ class ClusterSnapshot:
         """Place bundles where they were found to fit."""
         self._apply(True, bundles, slots)
         self._undo_log.append((True, bundles, slots))
+
+    def keep(self, reserved: Iterable[tuple[Bundle, Slot]]) -> None:
+        """Take as much of a waiting group's reservation as is free, as the daemon keeps it."""
+        for footprint in footprints(pair for pair in reserved if pair[1].node_id in self.cluster):
+            node = self.cluster.node(footprint.node_id)
+            left = node.less([footprint])
+            kept = [(name, node.free[name] - left.free[name], ()) for name, _ in footprint.amounts]
+            shares = enumerate(map(sub, node.devices, left.devices))
+            for name, units, devices in [*kept, *((GPU, share, (i,)) for i, share in shares)]:
+                if units:
+                    self.take([Bundle(((name, units),))], [Slot(node.id, devices)])
 
     def release(self, held: Iterable[tuple[Bundle, Slot]]) -> None:
         """Free bundles that a group would give up."""
@@ -108,4 +122,4 @@ def _units(amounts: _Amounts) -> Resources:
 
 @lru_cache(maxsize=4096)
 def _shares(gpus: tuple[float, ...]) -> tuple[int, ...]:
-    return tuple(round(left * UNIT) for left in gpus)
+    return tuple(to_units(GPU, left) for left in gpus)

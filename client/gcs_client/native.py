@@ -5,10 +5,21 @@ from typing import TYPE_CHECKING
 
 from gcs_common.model.errors import FailedPrecondition, GroupMoved
 from gcs_common.model.labels import POOL
+from gcs_common.model.quantities import CPU, to_units
 from gcs_common.model.ray_names import BRIDGE_PREFIX, native_name
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup as NativeGroup
+
+
+class _Rounded(float):
+    """A bundle's amount. Ray would refuse a task of 1/6 in 0.1666, before rounding it to that."""
+
+    def __lt__(self, asked: float) -> bool:
+        return float(self) < asked and to_units(CPU, self) < to_units(CPU, min(asked, self + 1))
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)
 
 
 def native_group(group_id: str, epoch: int, agent_id: str) -> "NativeGroup":
@@ -38,5 +49,6 @@ def _find(name: str, namespace: str) -> "NativeGroup":
             f"Ray has no group {name}: the placement is over, or this process has joined another "
             "Ray cluster than the bridge"
         )
-    bundles = [record["bundles"][index] for index in range(len(record["bundles"]))]
+    held = (record["bundles"][index] for index in range(len(record["bundles"])))
+    bundles = [{key: _Rounded(amount) for key, amount in bundle.items()} for bundle in held]
     return NativeGroup(PlacementGroupID.from_hex(record["placement_group_id"]), bundles)

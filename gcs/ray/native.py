@@ -14,6 +14,7 @@ from ray.core.generated import gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
 from gcs_common.model.errors import Unavailable
+from gcs_common.model.quantities import UNIT
 from gcs_protos.ray import autoscaler_pb2
 
 Amounts: TypeAlias = dict[str, float]
@@ -121,7 +122,7 @@ class Native:
     ) -> PlacementGroup:
         """Ask for a group. One with a name outlives this driver."""
         group: PlacementGroup = ray.util.placement_group(
-            [dict(bundle) for bundle in bundles],
+            [{name: _exact(bundle[name]) for name in bundle} for bundle in bundles],
             strategy,
             name,
             lifetime="detached" if name else None,
@@ -138,3 +139,9 @@ class Native:
     def owns(self, native_id: str) -> bool:
         """Whether a group is, or lately was, one of this namespace's."""
         return native_id in self._own_until
+
+
+def _exact(amount: float) -> float:
+    """An amount that loses no unit when Ray truncates it, as 0.0003 itself would."""
+    units = amount * UNIT
+    return math.nextafter(amount, math.inf) if units < round(units) else amount

@@ -299,6 +299,20 @@ def test_a_pause_waits_for_the_actors_and_a_resume_gives_a_new_group(site, ray, 
     assert group.ray(60) != old
 
 
+@pytest.mark.parametrize("n", [6, 26])  # Ray takes 0.0384, our 1/26, for 0.0383.
+def test_a_bundle_of_one_in_n_holds_a_task_that_asks_ray_for_the_same(site, ray, n):
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    native = site.client.placement_group([{"slot": 1 / n}] * 2 * n).ray(60)
+    task = ray.remote(lambda: n).options(
+        num_cpus=0,
+        resources={"slot": 1 / n},
+        scheduling_strategy=PlacementGroupSchedulingStrategy(native, 0),
+    )
+    assert ray.get(task.remote(), timeout=30) == n
+    assert b"gcs" not in pickle.dumps(native), "Ray's workers need not have this package"
+
+
 def test_a_group_leaves_a_node_that_ray_drains(site, add, nodes, ray):
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 

@@ -85,7 +85,8 @@ class Settings(core.SchedulerSettings):
         for setting in fields(self):
             if setting.type in (float, "float"):
                 limits.check_seconds(getattr(self, setting.name), setting.name)
-        for name in ("node_timeout", "assignment_timeout", "lease_silence", "certificate_lifetime"):
+        timeouts = ("node_timeout", "assignment_timeout", "hold_timeout")
+        for name in (*timeouts, "lease_silence", "certificate_lifetime"):
             if not getattr(self, name):
                 raise InvalidArgument(f"{name}: must be above 0")
         if not 1 <= self.leader_timeout <= 3600:

@@ -112,6 +112,8 @@ def test_a_flag_overrides_a_variable_which_overrides_the_file(alone):
     [
         ("node_timout: 5", "node_timout: is not a known key; did you mean 'node_timeout'?"),
         ("node_timeout: 0s", "node_timeout: must be above 0"),
+        ("hold_timeout: 0", "hold_timeout: must be above 0"),
+        ("max_grace_period: soon", "max_grace_period: is 'soon', must be a duration"),
         ("listen: 127.0.0.1:x", "listen: "),
     ],
 )

@@ -30,7 +30,7 @@ from gcs_common.work.output import show_output
 from gcs_common.work.runs import check_fits, ranks_of
 from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
-from gcs_protos.v1.group_pb2 import PlacementGroupTableData
+from gcs_protos.v1.group_pb2 import Notice, PlacementGroupTableData
 from gcs_protos.v1.work_pb2 import Ending, RunProgress, RunSpec
 
 log = logging.getLogger("gcs_client")
@@ -144,7 +144,9 @@ class GangSupervisor:
                 if launch.cost_work:
                     self._restart(loss)
             elif any(ending.gave_way for ending in launch.endings.values()):
-                self._observer.say(logging.INFO, "the gang gave way to a notice, and will go on")
+                is_last = self._view.record.notice.reason == Notice.TIME_LIMIT
+                why = "its time limit" if is_last else "a notice, and will go on"
+                self._observer.say(logging.INFO, f"the gang gave way to {why}")
             else:
                 return self._results(launch)
             self._next_launch()

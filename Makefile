@@ -12,7 +12,7 @@ generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tool
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(filter %_service.proto,$(PROTOS))
 
-.PHONY: simulate chaos demo test lint bench sweep protos check-protos release-protos
+.PHONY: simulate chaos slurm-chaos demo test lint bench sweep protos check-protos release-protos
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ simulate: .venv/.dev
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+slurm-chaos: .venv/.dev
+	$(BIN)/python -m tests.autoscaler.slurm_trials $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

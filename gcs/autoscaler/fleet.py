@@ -27,6 +27,7 @@ _LISTING_SECONDS = 120.0
 _YOUNG_SECONDS = 300.0
 """A node that dies sooner than this after joining, with no notice, is a failure of its type."""
 _DOUBLINGS = 4
+_DRAIN_SPREAD = 5.0
 
 
 @dataclass
@@ -57,6 +58,14 @@ class Census:
         for instance in self.staying():
             sets[instance.allocation or instance.id].append(instance)
         return list(sets.values())
+
+    def is_half_drained(self, time: float) -> bool:
+        """Whether some nodes of an allocation have just begun to drain, and the rest may follow."""
+        drains = defaultdict(list)
+        for instance, node in self.running.values():
+            if instance.allocation:
+                drains[instance.allocation].append(node.drain_time)
+        return any(not all(t) and time - max(t) < _DRAIN_SPREAD for t in drains.values())
 
     def finished(self) -> dict[Instance, str]:
         """What can be terminated now of `to_terminate`, with the causes."""

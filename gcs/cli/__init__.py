@@ -58,6 +58,7 @@ SECTIONS = {
         "undrain": ("drain", "Take a drained node back into use."),
         "env": ("env", "Print the variables with which programs reach the local daemon."),
         "ray": ("ray", "Place groups on a Ray cluster."),
+        "slurm-notice": ("slurm:slurm_notice", "Wait until this Slurm job is about to end."),
         "token": ("token", "Create, list and revoke tokens."),
     },
 }

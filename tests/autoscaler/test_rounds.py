@@ -438,3 +438,15 @@ def test_an_idle_node_that_is_reserved_is_left_alone(client, cloud, scaler, monk
     client.remove_placement_group(gang)
     run(1)
     assert (len(drained), cloud.up()) == (1, {"a": 1})
+
+
+def test_an_allocation_that_drains_node_by_node_is_replaced_by_one_request(client, cloud, scaler):
+    cloud.as_allocations = True
+    gang, run = client.placement_group(**on("a", 2)), scaler(kind("a"))
+    run(0)
+    cloud.boot(cloud.ids(State.QUEUED))
+    assert gang.wait()
+    for node_id in cloud.nodes.values():
+        client.drain_node(node_id, 3600)
+        run(1, rounds=1)
+    assert cloud.sizes(State.QUEUED) == [("a", 2)]

@@ -131,6 +131,7 @@ class RankLaunch:
         # A rank may still be acting on a notice that was withdrawn, until its deadline.
         notified = self._runtime.under_notice or time.monotonic() < self._notice_deadline
         gave_way = status.gave_way if status.kind == Ending.RETURNED else True
+        notified |= status.kind == Ending.EXITED and status.gave_way
         self._record(rank, status, notified and gave_way and status.kind != Ending.RELEASED)
 
     def _record(self, rank: int, status: Ending, gave_way: bool) -> None:

@@ -141,7 +141,7 @@ class ProcessTree:
         self._loop.remove_reader(self._control)
         self._control.close()
         reaped = self._loop.run_in_executor(None, self._reap, report)
-        reaped.add_done_callback(lambda _: self._finish(reaped.result()))
+        reaped.add_done_callback(lambda _: self._finish(reaped.result(), b"!" in report))
 
     def _reap(self, report: bytes) -> int:
         """Wait for the shim. If it was killed before it could report, kill its session."""
@@ -149,9 +149,9 @@ class ProcessTree:
         while not report and _kill_session(self.shim_pid):
             time.sleep(0.01)
         own_code = self._shim.wait()
-        return int(report or own_code)
+        return int(report.rstrip(b"!") or own_code)
 
-    def _finish(self, exit_code: int) -> None:
+    def _finish(self, exit_code: int, preempted: bool) -> None:
         if self._pause is not None:
             self._pause.cancel()
         self.flush()
@@ -160,6 +160,7 @@ class ProcessTree:
             self._written.unregister(pipe)
             pipe.close()
         status = self._kill_status or Ending(kind=Ending.EXITED, exit_code=exit_code)
+        status.gave_way |= preempted and not self.killed
         if exit_code == -signal.SIGKILL and not self.killed and _oom_kills() != self._oom_kills:
             status = Ending(kind=Ending.OUT_OF_MEMORY, detail="the kernel killed it")
         self.killed = True

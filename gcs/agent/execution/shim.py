@@ -25,8 +25,9 @@ def main(control: int, command: list[str]) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+    received: set[int] = set()
     for number in (signal.SIGCHLD, *_SHIELDED):
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, lambda number, _: received.add(number))
     child = os.fork()
     if not child:
         _exec(command)
@@ -38,7 +39,9 @@ def main(control: int, command: list[str]) -> None:
             for pid in _children():
                 _send(pid, signal.SIGKILL)
             _wait_for([wakeup], 10)
-    os.write(control, str(codes[child]).encode())
+    # Unless it uses cgroups, Slurm warns of preemption by signalling every process of the job.
+    preempted = signal.SIGTERM in received and "SLURM_JOB_ID" in os.environ
+    os.write(control, str(codes[child]).encode() + b"!" * preempted)
 
 
 def _exec(command: list[str]) -> None:

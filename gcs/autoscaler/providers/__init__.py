@@ -19,6 +19,7 @@ _GROUP = "gcs.providers"
 _BUILT_IN = {
     "local": "gcs.autoscaler.providers.local:LocalProvider",
     "kubernetes": "gcs.autoscaler.providers.kubernetes:KubernetesProvider",
+    "slurm": "gcs.autoscaler.providers.slurm.provider:SlurmProvider",
 }
 
 

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import random
 
+from tests.simulation.backlog import Backlog
 from tests.simulation.simulation import Simulation
 
 
@@ -12,8 +13,15 @@ def main():
     parser.add_argument("--events", type=int, default=1_000_000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first")
     parser.add_argument("--verbose", action="store_true", help="print every event")
+    parser.add_argument("--backlog", type=int, metavar="SEEDS", help="simulate long jobs instead")
     given = parser.parse_args()
     print(f"from seed {given.seed}", flush=True)
+    if given.backlog:
+        for seed in range(given.seed, given.seed + given.backlog):
+            print(f"seed {seed}", flush=True)
+            Backlog(seed).run(hours=24)
+        print(f"no fault in {given.backlog} days")
+        return
 
     events = 0
     for runs, seed in enumerate(itertools.count(given.seed), 1):

@@ -1,8 +1,8 @@
-"""The two benchmarks that read a trace, on one small enough to work out by hand."""
+"""The benchmarks that run in virtual time, on inputs small enough to work out by hand."""
 
 import pytest
 
-from benchmarks import packing, replay, trace
+from benchmarks import jobs, packing, replay, starvation, trace
 
 NODES = """\
 sn,cpu_milli,memory_mib,gpu,model
@@ -68,3 +68,35 @@ def test_a_folder_without_the_trace_is_refused(tmp_path, capsys, benchmark):
     with pytest.raises(SystemExit):
         benchmark.main([str(tmp_path)])
     assert "are: none" in capsys.readouterr().err
+
+
+JOBS = """\
+arrival,duration,gpus,namespace,priority,preemptible,time_limit
+100,50,8,b,1,0,
+0,1000,12,a,0,1,
+200,500,4,a,0,0,40
+"""
+
+
+def test_jobs_are_replayed_with_evictions_and_time_limits(tmp_path, capsys):
+    (tmp_path / "jobs.csv").write_text(JOBS)
+    jobs.main([str(tmp_path / "jobs.csv"), "--nodes=2", f"--out={tmp_path / 'out.csv'}"])
+    rows = (tmp_path / "out.csv").read_text().split()
+    assert rows == ["start,end", "100.0,150.0", "0.0,1110.0", "200.0,240.0"]
+    assert table(capsys)["Over 8 GPUs"] == ["1", "110 s", "110 s", "1", "0"]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"), [("0,x,1,a", "jobs.csv:2: duration"), ("0,1,17,a", "can never run")]
+)
+def test_a_job_that_cannot_be_replayed_is_refused(tmp_path, capsys, row, cause):
+    (tmp_path / "jobs.csv").write_text(f"arrival,duration,gpus,namespace\n{row}\n")
+    with pytest.raises(SystemExit):
+        jobs.main([str(tmp_path / "jobs.csv"), "--nodes=2"])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("priority", "drains"), [(100, 1.3), (0, 2.3)])
+def test_a_gang_behind_jobs_of_an_hour_waits_for_its_node_to_drain(priority, drains):
+    waits = [starvation.wait_of(4, 1, 3600, priority, seed) for seed in range(10)]
+    assert sum(waits) / 10 < drains * starvation.drain_time(1, 3600)

@@ -87,6 +87,7 @@ def test_a_cordoned_node_takes_nothing_new_and_keeps_what_it_has(world):
     world.wait(86400)
     assert (running.epoch, running.reason) == (1, None)
     assert (waiting.state, waiting.infeasible) == ("PENDING", False)
+    assert waiting.explain().options[1].nearest_miss == "every suitable node is cordoned"
     world.uncordon("a")
     assert waiting.option == 1
 

@@ -101,8 +101,12 @@ class _Diagnoser:
             some = self._cluster.blank.free(name) > 0
             suitable = " suitable" if name in self._cluster.catalog.resources else ""
             yield f"has no {name}", some, f"no{suitable} node has any {name}"
+        uncordoned = np.ones_like(self._table.usable)
+        uncordoned[[self._cluster.catalog.rows[id_] for id_ in self._cluster.cordoned]] = False
+        yield "cordoned", uncordoned | self._table.usable, "every suitable node is cordoned"
+        other = " that is not cordoned" if self._cluster.cordoned else ""
         away = "unreachable or draining"
-        yield away, self._table.usable, f"every suitable node is {away}"
+        yield away, self._table.usable, f"every suitable node{other} is {away}"
         yield "reserved", problem.allowed, "every suitable node is reserved for a waiting group"
         ruled_out = "ruled out by the surviving bundles"
         yield ruled_out, problem.compatible(problem.allowed), f"every suitable node is {ruled_out}"

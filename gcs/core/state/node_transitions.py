@@ -151,7 +151,7 @@ def _cancel_moves(state: ClusterState, node: NodeInfo) -> None:
 def _update_usability(state: ClusterState, node: NodeInfo) -> None:
     state.unstored_changes += 1
     state.usability_changes += 1
-    state.capacity.set_usable(node.id, node.usable)
+    state.capacity.set_usable(node.id, node.usable, cordoned=node.record.cordoned)
     (state.drained.add if node.drained else state.drained.discard)(node)
     if node.reachable or state.reservations.waiting_on(node):
         state.offer([node])

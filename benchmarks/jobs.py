@@ -8,19 +8,21 @@ import argparse
 import csv
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from benchmarks.virtual import VirtualCluster
-from gcs.core import GroupChange, GroupSpec, Phase, SchedulerSettings
+from gcs.core import GroupChange, GroupSpec, Phase
 from gcs.core.state.events import Assigned, Released
+from gcs_common.model.quotas import parse_quota
 from gcs_common.model.requirements import Requirements, parse_requirements
 from gcs_protos.v1.node_pb2 import NodeSpec
+from gcs_protos.v1.quota_pb2 import Quota
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 
 NODE_GPUS = 8
@@ -55,6 +57,16 @@ class TraceJob(BaseModel, str_strip_whitespace=True):
         return parse_requirements(spec)
 
 
+class Guarantee(BaseModel):
+    """One row of the file of guarantees."""
+
+    namespace: str
+    gpus: Annotated[float, Field(ge=0, le=1e9)]
+
+
+Row = TypeVar("Row", TraceJob, Guarantee)
+
+
 @dataclass
 class Outcome:
     """What became of a job."""
@@ -75,7 +87,7 @@ class Outcome:
 
 
 def replay(
-    jobs: Sequence[TraceJob], nodes: int, settings: SchedulerSettings | None = None
+    jobs: Sequence[TraceJob], nodes: int, guarantees: Mapping[str, float] = {}
 ) -> list[Outcome]:
     """Run every job to its end."""
     outcomes = [Outcome(job, job.duration) for job in jobs]
@@ -101,7 +113,9 @@ def replay(
             unfinished.discard(number)
 
     specs = (NodeSpec(node_id=f"n{n}", resources={"GPU": NODE_GPUS}) for n in range(nodes))
-    cluster = VirtualCluster(specs, on_change, settings)
+    cluster = VirtualCluster(specs, on_change)
+    quotas = [Quota(namespace=team, guarantee={"GPU": gpus}) for team, gpus in guarantees.items()]
+    cluster.scheduler.set_quotas(map(parse_quota, quotas))
     for sequence, number in enumerate(sorted(unfinished, key=lambda n: jobs[n].arrival)):
         job = jobs[number]
         spec = GroupSpec(str(number), sequence, "", job.namespace, "", job.requirements())
@@ -110,20 +124,20 @@ def replay(
     return outcomes
 
 
-def read_jobs(path: Path) -> list[TraceJob]:
+def read_rows(path: Path, model: type[Row]) -> list[Row]:
     """The rows of a CSV file. An empty cell takes its column's default."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows, jobs = csv.DictReader(file), []
+        rows, read = csv.DictReader(file), []
         for row in rows:
             cells = {k.strip().lower(): v.strip() for k, v in row.items() if k and v and v.strip()}
             try:
-                jobs += [TraceJob.model_validate(cells)] if cells else []
+                read += [model.model_validate(cells)] if cells else []
             except ValidationError as error:
                 first = error.errors()[0]
                 raise ValueError(
                     f"{path}:{rows.line_num}: {first['loc'][0]}: {first['msg']}"
                 ) from None
-    return jobs
+    return read
 
 
 def summarize(outcomes: Sequence[Outcome]) -> None:
@@ -149,14 +163,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("jobs", type=Path, help=f"a CSV file with the columns {columns}")
     parser.add_argument("--nodes", type=int, required=True)
     parser.add_argument("--out", type=Path, help="write each job's start and end to this CSV file")
+    parser.add_argument("--guarantees", type=Path, help="a CSV file of namespace and gpus")
+    parser.add_argument("--preemptible", action="store_true", help="make every job preemptible")
     arguments = parser.parse_args(argv)
     try:
-        jobs = read_jobs(arguments.jobs)
+        jobs = read_rows(arguments.jobs, TraceJob)
+        guarantees = read_rows(arguments.guarantees, Guarantee) if arguments.guarantees else []
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if (largest := max((job.gpus for job in jobs), default=0)) > arguments.nodes * NODE_GPUS:
         parser.error(f"a job of {largest} GPUs can never run on {arguments.nodes} nodes")
-    outcomes = replay(jobs, arguments.nodes)
+    for job in jobs:
+        job.preemptible |= arguments.preemptible
+    outcomes = replay(jobs, arguments.nodes, {row.namespace: row.gpus for row in guarantees})
     summarize(outcomes)
     if arguments.out:
         with arguments.out.open("w", newline="") as file:

@@ -17,10 +17,9 @@ class VirtualCluster:
         self,
         nodes: Iterable[NodeSpec],
         on_change: Callable[[GroupChange], None],
-        settings: SchedulerSettings | None = None,
     ) -> None:
         self.now = 0.0
-        self.scheduler = Scheduler(settings or SchedulerSettings(), self.now)
+        self.scheduler = Scheduler(SchedulerSettings(), self.now)
         self._on_change = on_change
         self._agenda: list[tuple[float, int, Callable[[], object]]] = []
         self._serials = count()

@@ -14,14 +14,17 @@ the `Decisions`, and only then sends their assignments. Each part imports only t
     slicing     the budget and the runner of all long work
 """
 
-from gcs.core.scheduler import Decisions, GroupChange, Scheduler
+from gcs.core.scheduler import Decisions, GroupChange, OwnerHolding, Scheduler
 from gcs.core.settings import SchedulerSettings
+from gcs.core.state.accounts import HALF_LIFE
 from gcs.core.state.spec import GroupSpec, Phase
 
 __all__ = [
+    "HALF_LIFE",
     "Decisions",
     "GroupChange",
     "GroupSpec",
+    "OwnerHolding",
     "Phase",
     "Scheduler",
     "SchedulerSettings",

@@ -1,6 +1,6 @@
 """The scheduling cycle.
 
-1. Reconcile the groups that changed, and offer freed capacity to those that wait.
+1. Reconcile the groups that changed, and offer freed capacity and quota to those that wait.
 2. Pick the next request, in the policy's order.
 3. Admit and place each of its options in turn. The first that fits wins.
 4. Failing that, choose victims.
@@ -42,6 +42,11 @@ class Cycle:
         """Do one round's work, and say whether there is more."""
         state = self._state
         self._pacing.begin_round()
+        if state.accounts.is_outdated and state.accounts.with_quota:
+            state.accounts.share_out()
+            state.rebooked[None] = True
+        self._starvation.follow_shares()
+        self.queue.active.reorder()
         busy = self._run()
         self._pacing.answer_if_backlogged()
         if not self._pacing.defers_background():
@@ -66,6 +71,10 @@ class Cycle:
                 state.reservations.refresh_external(node := state.freed.popitem()[0])
                 self._pacing.charge_reservations(self._starvation.node_changed(node))
                 self.queue.unschedulable.offer(node)
+            elif state.rebooked:
+                account, made_room = state.rebooked.popitem()
+                self._starvation.quota_changed(account)
+                self.queue.unschedulable.gates.offer(account, made_room)
             elif active.advance_scan():
                 self._pacing.charge_attempt()
             # 2. Pick the next request.

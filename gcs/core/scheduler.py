@@ -8,11 +8,11 @@ from gcs.core.cycle import Cycle
 from gcs.core.lifecycle.reports import AutoscalerReports
 from gcs.core.lifecycle.restore import restore
 from gcs.core.policy.interface import SchedulingPolicy
-from gcs.core.policy.priority import PriorityPolicy
+from gcs.core.policy.teams import TeamPolicy
 from gcs.core.queue.requests import request_of
 from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Sliced
-from gcs.core.state import node_transitions, records, transitions
+from gcs.core.state import node_transitions, quota_transitions, records, transitions
 from gcs.core.state.cluster import Changes, ClusterState
 from gcs.core.state.events import Event
 from gcs.core.state.group import Group, GroupStatus
@@ -22,11 +22,14 @@ from gcs.core.views import history
 from gcs.core.views.demand import DemandView
 from gcs.core.views.explain import Explainer
 from gcs.core.views.nodes import NodeView
+from gcs.core.views.quota import team_statuses
 from gcs.core.views.statistics import Statistics, take_statistics
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
+from gcs_common.model.quotas import TeamQuota
 from gcs_common.model.requirements import Requirements
 from gcs_protos.v1.explanation_pb2 import Explanation
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
+from gcs_protos.v1.quota_pb2 import TeamStatus
 
 
 class GroupChange(NamedTuple):
@@ -36,6 +39,14 @@ class GroupChange(NamedTuple):
     phase: Phase
     record: bytes
     events: Sequence[Event]
+
+
+class OwnerHolding(NamedTuple):
+    """All that one owner's groups hold, in units, by the keys of a quota."""
+
+    namespace: str
+    owner: str
+    held: dict[str, int]
 
 
 class Decisions(NamedTuple):
@@ -50,12 +61,15 @@ class Decisions(NamedTuple):
     """False if the only changes follow from confirmations, which nodes would repeat."""
     busy: bool
     """Whether more scheduling is due at once."""
+    holdings: list[OwnerHolding]
+    """What each owner holds whose groups gained or lost bundles; after a start, every owner."""
 
 
 class Scheduler:
     """Call `advance`, then any events, then `step`. An event that raises has changed nothing.
 
-    `groups` and `nodes` are the stored records of the live ones, in sequence order.
+    `groups` and `nodes` are the stored records of the live ones, in sequence order. `recent_use`
+    has the unit-seconds of each key that each team has used, halved for each `HALF_LIFE` since.
     """
 
     def __init__(
@@ -64,7 +78,9 @@ class Scheduler:
         now: float,
         groups: Iterable[bytes] = (),
         nodes: Iterable[bytes] = (),
-        policy: Callable[[ClusterState], SchedulingPolicy] = PriorityPolicy,
+        quotas: Iterable[TeamQuota] = (),
+        recent_use: Mapping[str, Mapping[str, float]] = {},
+        policy: Callable[[ClusterState], SchedulingPolicy] = TeamPolicy,
     ) -> None:
         self._state = state = ClusterState(settings, now)
         self._policy = policy(state)
@@ -74,7 +90,11 @@ class Scheduler:
         self.nodes = NodeView(state)
         self._stalled = False
 
+        for namespace, used in recent_use.items():
+            state.accounts.of(namespace, now).remember(used)
+        quota_transitions.set_quotas(state, quotas, ())
         restore(state, groups, nodes)
+        state.accounts.share_out()
         while state.dirty:
             cycle.reconciler.reconcile(next(iter(state.dirty)))
         # No node is usable yet, so every attempt would fail.
@@ -118,12 +138,16 @@ class Scheduler:
             record = records.encode_group(group)
             groups.append(GroupChange(group.spec, group.status.phase, record, events))
         nodes = [records.node_record(state, node) for node in changes.nodes]
-        return Decisions(groups, nodes, changes.assignments, changes.must_sync, busy)
+        teams = state.accounts.teams
+        holdings = [
+            OwnerHolding(n, o, dict(teams[n].held_by.get(o, ()))) for n, o in changes.owners
+        ]
+        return Decisions(groups, nodes, changes.assignments, changes.must_sync, busy, holdings)
 
     # Events about groups. A change is reconciled at once, so that the reply shows its effect.
 
     def create(self, specs: Sequence[GroupSpec]) -> None:
-        """Add all of the groups, or none if a name is taken."""
+        """Add all of the groups, or none if a name is taken or a team may not have one."""
         names = set()
         for key in [(spec.namespace, spec.name) for spec in specs if spec.name]:
             if key in self._state.names or key in names:
@@ -131,7 +155,7 @@ class Scheduler:
                     f"name: {quote(key[1])} is taken in the namespace {quote(key[0])}"
                 )
             names.add(key)
-        for spec in specs:
+        for spec in quota_transitions.hold_to_quota(self._state, specs):
             transitions.create(self._state, spec)
 
     def remove(self, group_id: str, cause: str) -> None:
@@ -151,6 +175,10 @@ class Scheduler:
         if (group := self._group(group_id)).status.pause_requested:
             transitions.resume(self._state, group, by)
             self._cycle.reconciler.reconcile(group)
+
+    def set_quotas(self, quotas: Iterable[TeamQuota], removed: Iterable[str] = ()) -> None:
+        """Replace the quotas of some teams, and remove those of others. This evicts nobody."""
+        quota_transitions.set_quotas(self._state, quotas, removed)
 
     # Events about nodes
 
@@ -256,6 +284,14 @@ class Scheduler:
         """A serialized `GangResourceRequest` for each waiting group, in queue order."""
         return self._demand.encode(self._cycle.queue, now)
 
+    def teams(self) -> list[TeamStatus]:
+        """Where each team that has a quota or a group stands."""
+        return team_statuses(self._state, self._cycle.queue.unordered())
+
+    def check_policy(self, requirements: Requirements, namespace: str) -> None:
+        """Refuse a priority or a time limit that a team's quota does not allow."""
+        quota_transitions.within_quota(self._state, namespace, requirements)
+
     def statistics(self, now: float) -> Sliced[Statistics]:
         """Count the groups and nodes."""
         return take_statistics(self._state, now)
@@ -264,10 +300,11 @@ class Scheduler:
         """Where a live group stands."""
         return self._explainer(self._group(group_id), now).explain()
 
-    def plan(self, requirements: Requirements, namespace: str) -> Explanation:
+    def plan(self, requirements: Requirements, namespace: str, owner: str = "") -> Explanation:
         """Where a group would stand if it were created now."""
         now = self._state.clock.now
-        spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements)
+        requirements = quota_transitions.within_quota(self._state, namespace, requirements)
+        spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements, owner)
         group = Group(spec, GroupStatus(now, now, now))
         group.cache.request = request_of(self._state, self._policy, group)
         return self._explainer(group, now).plan()

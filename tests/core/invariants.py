@@ -1,6 +1,7 @@
 """What must be true after every step of the scheduler."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from copy import copy
 from functools import lru_cache
 
 from gcs.core import Scheduler
@@ -8,7 +9,7 @@ from gcs.core.placement import DEFAULT_BUDGET
 from gcs.core.slicing import run_to_end
 from gcs.core.state.group import Proposal
 from gcs.core.state.records import assignment, encode_group
-from gcs_common.model.labels import POOL
+from gcs_common.model.labels import ACCELERATOR_TYPE, POOL
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
@@ -28,6 +29,7 @@ class Books:
 
     def __init__(self):
         self.records, self.nodes, self.held = {}, {}, {}
+        self.quotas = {}
         self.checked = {}
         """What each group and node looked like when it last passed."""
 
@@ -56,7 +58,8 @@ class Books:
 
     def stored(self):
         records = sorted(self.live_records().values(), key=lambda record: record.sequence)
-        return [[m.SerializeToString() for m in kind] for kind in (records, self.nodes.values())]
+        encoded = [[m.SerializeToString() for m in kind] for kind in (records, self.nodes.values())]
+        return *encoded, list(self.quotas.values())
 
     def is_news(self, key, *looks):
         before, self.checked[key] = self.checked.get(key), looks
@@ -195,8 +198,39 @@ def check_rest(books):
     for node in state.nodes.values():
         assert node.record.resources_withheld or not state.reservations.of(node)
     check_nobody_overslept(books.scheduler)
+    check_accounts(books, records)
     if books.is_news("restart", records, dict(books.nodes)):
         check_restart_loads_the_same(books, records)
+
+
+def charged(record, nodes):
+    """What a group holds, by the keys of a quota."""
+    charge = Counter()
+    wanted = record.scheduling_strategy[record.active_option_index].bundles
+    for asked, bundle in zip(wanted, record.bundles, strict=False):
+        if node := nodes.get(bundle.node_id):
+            charge += (amounts := units(asked.resources))
+            if model := node.labels.get(ACCELERATOR_TYPE):
+                charge += {f"GPU:{model}": amounts[GPU]}
+    return charge
+
+
+def check_accounts(books, records):
+    """Each team is charged what its records hold, and the running totals have not drifted."""
+    accounts, held = books.scheduler._state.accounts, defaultdict(Counter)
+    for record in records.values():
+        held[record.namespace] += charged(record, books.nodes)
+    for account in accounts.teams.values():
+        assert account.held() == held[account.namespace], f"{account.namespace} is mischarged"
+    if accounts.with_quota:
+        kept = [copy(x) for a in accounts.teams.values() for x in (a.committed, a.firm, a.staying)]
+        unspoken = dict(accounts.open)
+        accounts.rebuild(accounts.teams.values())
+        accounts.share_out()
+        assert kept == [
+            x for a in accounts.teams.values() for x in (a.committed, a.firm, a.staying)
+        ]
+        assert unspoken == accounts.open
 
 
 def check_nobody_overslept(scheduler):
@@ -204,7 +238,12 @@ def check_nobody_overslept(scheduler):
     for request in scheduler._cycle.queue:
         if request.ready:
             outcome = run_to_end(scheduler._cycle.propose(request, DEFAULT_BUDGET))
-            assert not isinstance(outcome, Proposal), f"{request.group.id} was never woken"
+            # The order of teams drifts with time, and reservations follow it only now and then.
+            state = scheduler._state
+            may_lag = state.accounts.with_quota and state.reservations.waiting
+            assert may_lag or not isinstance(outcome, Proposal), (
+                f"{request.group.id} was never woken"
+            )
 
 
 def check_infeasible(books, record):

@@ -4,12 +4,14 @@ from itertools import count
 
 from gcs.core import GroupSpec, Scheduler, SchedulerSettings
 from gcs_common.model.nodes import parse_node
+from gcs_common.model.quotas import parse_quota
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1 import spec_pb2
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.node_pb2 import HoldingReport, NodeSpec
+from gcs_protos.v1.quota_pb2 import Quota
 from tests.core import invariants
 
 
@@ -104,10 +106,10 @@ class World(invariants.Books):
         for node_id in node_ids:
             self.add_node(node_id, labels, **resources)
 
-    def create(self, *options, name="", namespace="default", working=False, **policy):
+    def create(self, *options, name="", namespace="default", owner="", working=False, **policy):
         sequence = next(self.sequence)
         asked = requirements(*options, **policy)
-        new = GroupSpec(f"g{sequence}", sequence, name, namespace, "", asked)
+        new = GroupSpec(f"g{sequence}", sequence, name, namespace, "", asked, owner)
         if working:
             self.working.add(new.id)
         self.do(self.scheduler.create, [new])
@@ -132,6 +134,14 @@ class World(invariants.Books):
 
     def undrain(self, node_id):
         self.do(self.scheduler.undrain, node_id)
+
+    def set_quota(self, namespace, **fields):
+        self.quotas[namespace] = quota = parse_quota(Quota(namespace=namespace, **fields))
+        self.do(self.scheduler.set_quotas, [quota])
+
+    def remove_quota(self, namespace):
+        del self.quotas[namespace]
+        self.do(self.scheduler.set_quotas, [], [namespace])
 
     def cordon(self, node_id):
         self.do(self.scheduler.cordon, node_id)

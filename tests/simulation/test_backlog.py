@@ -16,13 +16,13 @@ def test_every_group_that_could_fit_is_placed_and_no_capacity_idles_in_vain():
     assert not unseen
 
 
-def never_lends(admit):
-    return lambda *arguments: admit(*arguments)[:1]
+def never_lends(around):
+    return lambda *arguments: around(*arguments)[:1]
 
 
 PLANTED = {
     "nothing is reserved": (Starvation, "_could_starve", lambda _: lambda *_: False, "starves"),
-    "nothing is lent": (backfill, "admit", never_lends, "idles"),
+    "nothing is lent": (backfill, "around", never_lends, "idles"),
 }
 
 

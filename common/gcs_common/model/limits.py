@@ -31,6 +31,10 @@ UNITS = 1 << 46
 """The most units of one resource (64 TiB of memory), so that a sum over `NODES` fits an int64."""
 
 TOKENS = 100_000
+QUOTAS = 100_000
+GROUPS_PER_NAMESPACE = 250_000
+SPEC_BYTES_PER_NAMESPACE = 256 << 20
+"""What the live groups of one namespace may ask for, in the bytes of their records."""
 
 AUTOSCALERS = 16
 NODE_TYPES = 1_000

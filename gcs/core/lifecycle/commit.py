@@ -1,6 +1,5 @@
 """Turns a proposal into a placement, or into a planned move if some work has to stop first."""
 
-from gcs.core.policy.backfill import lenders
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.preemption import is_rival
 from gcs.core.state import transitions
@@ -26,8 +25,10 @@ def commit(
     is_immediate = gives_up_nothing and not proposal.victims
     if not is_immediate and not _is_still_possible(state, policy, request, proposal):
         return False
-    if group.policy.preemptible and (owed := lenders(state, policy, request, proposal)):
-        proposal = proposal._replace(loans=tuple(lender.loan_id for lender in owed))
+    if not policy.allows(request, proposal):
+        return False
+    if group.policy.preemptible and state.reservations.waiting:
+        proposal = proposal._replace(loans=policy.loans(request, proposal))
     for other in (*proposal.overruled, *(victim.cache.evictor for victim in proposal.victims)):
         if other:
             transitions.cancel_move(state, other)

@@ -56,7 +56,7 @@ class Reconciler:
             transitions.answer(state, group, infeasible=False)
         if status.reservation or group in self._starvation.trackers:
             times.append(self._starvation.reconcile(group))
-        if cache.size and state.settings.min_runtime:
+        if state.settings.min_runtime and status.placement and group.policy.preemptible:
             times.append(self._end_of_protection(group))
         self._set_timer(group, times)
 
@@ -83,6 +83,8 @@ class Reconciler:
         """Once a preemptible group has had its `min_runtime`, others may want its place."""
         if (safe_until := self._state.safe_until(group)) <= self._state.clock.now:
             self._state.offer(group.nodes)
+            if self._state.accounts.with_quota:
+                transitions.note_rebooked(self._state, group)
         return safe_until
 
     def _confirm(self, group: Group, node: NodeInfo, unconfirmed: dict[NodeInfo, None]) -> None:

@@ -21,15 +21,10 @@ def binding(
             yield reservation
 
 
-def admit(
-    state: ClusterState,
-    policy: SchedulingPolicy,
-    request: PendingRequest,
-    candidate: Candidate,
-    delay: float,
+def around(
+    request: PendingRequest, candidate: Candidate, binds: list[WaitReservation], widest: bool
 ) -> list[Candidate]:
-    """A candidate that keeps off reserved capacity; then, if it may, one that borrows some."""
-    binds = _outlasted(state, policy, request, delay)
+    """A candidate that keeps off some reservations; then, if it may, one that borrows from them."""
     if not binds:
         return [candidate]
     admitted = [candidate._replace(reserved=_footprints(binds))]
@@ -38,7 +33,7 @@ def admit(
     if may_borrow and any(reservation.readiness.lends for reservation in binds):
         firm = [reservation for reservation in binds if not reservation.readiness.lends]
         admitted.append(candidate._replace(reserved=_footprints(firm)))
-    return admitted
+    return admitted[-1:] if widest else admitted
 
 
 def lenders(
@@ -47,7 +42,7 @@ def lenders(
     """The waiting groups on whose reserved nodes a preemptible group's proposal lies."""
     node_ids = {slot.node_id for slot in proposal.slots.values()}
     delay = state.settings.max_grace_period if proposal.victims else 0
-    binds = _outlasted(state, policy, request, delay)
+    binds = outlasted(state, policy, request, delay)
     return tuple(r.group for r in binds if any(node.id in node_ids for node in r.nodes))
 
 
@@ -59,7 +54,7 @@ def has_borrowed(state: ClusterState, borrower: Group, lender: Group) -> bool:
     return any(node in reservation.nodes for node in placement.nodes)
 
 
-def _outlasted(
+def outlasted(
     state: ClusterState, policy: SchedulingPolicy, request: PendingRequest, delay: float
 ) -> list[WaitReservation]:
     """The binding reservations, less those that are not ready until its time limit has ended."""

@@ -7,7 +7,7 @@ that a greedy choice of nodes finds, and no group in it could be spared.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, takewhile
+from itertools import takewhile
 from operator import attrgetter, le, lt
 from typing import Any, NamedTuple
 
@@ -45,21 +45,27 @@ def cheapest_departures(
     state: ClusterState,
     candidates: Iterable[Candidate],
     leavers: Callable[[], Iterable[Leaver]],
+    permits: Callable[[list[Leaver]], bool] | None = None,
     *,
     exact: bool = False,
 ) -> Sliced[Departures | NoFit | Undecided]:
     """At the lowest level that will do, make room for the first candidate at the least cost.
 
-    `leavers` gives those that may leave, in order of level and then of cost.
+    `leavers` gives those that may leave, in order of level and then of cost. `permits` says
+    whether some of them may all leave together.
     """
     best: tuple[_Search, Departures] | None = None
     undecided = False
     for candidate in candidates:
         if isinstance((yield from candidate.search(state.capacity, empty=True)), NoFit):
             continue
-        search = _Search(state, candidate)
+        search = _Search(state, candidate, permits)
         allowed = _up_to(best[0].level, leavers(), lt) if best else leavers()
-        if found := (yield from search.first_fit(allowed)):
+        found = yield from search.first_fit(allowed)
+        if found and not search.permits(found.leavers):
+            allowed = _up_to(best[0].level, leavers(), lt) if best else leavers()
+            found = yield from search.first_permitted(allowed)
+        if found:
             best = search, found
         undecided |= search.vacancy.undecided
     if best is None:
@@ -103,7 +109,13 @@ def make_room(
 class _Search:
     """The search for one candidate."""
 
-    def __init__(self, state: ClusterState, candidate: Candidate) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        candidate: Candidate,
+        permits: Callable[[list[Leaver]], bool] | None,
+    ) -> None:
+        self.permits, self._is_bounded = permits or (lambda _: True), permits is not None
         self._state, self._candidate = state, candidate
         self._budget = Budget()
         self.vacancy = Vacancy[Leaver](state.capacity, candidate, self._held, self._budget)
@@ -114,7 +126,10 @@ class _Search:
         """Make room with the shortest run of some leavers, from the first, and note its level."""
         vacancy, run = self.vacancy, list[Leaver]()
         yield from vacancy.leave_only(())
-        found, too_few, try_at = None, 0, 0
+        if found := (yield from self._place()):
+            self.level, self._took_first = (), True
+            return found
+        too_few = try_at = 0
         for leaver in leavers:
             if leaver not in vacancy.leaving and vacancy.is_of_use(leaver):
                 run.append(leaver)
@@ -145,13 +160,7 @@ class _Search:
         """Lower the cost of what `first_fit` found, among the leavers up to its level."""
         if self._took_first:
             return found
-        useful: list[Leaver] = []
-        for leaver in leavers:
-            if self.vacancy.is_of_use(leaver):
-                useful.append(leaver)
-            if self._budget.spend(1):
-                yield
-        useful.sort(key=_cost)
+        useful = yield from self._useful(leavers)
         by_price = yield from self._by_price(useful)
         if (other := (yield from self.first_fit(by_price))) and other.cost <= found.cost:
             found = other
@@ -159,8 +168,28 @@ class _Search:
         limit = found.cost
         cheaper = [leaver for leaver in useful if leaver.cost < limit]
         if exact and len(cheaper) <= _EXACT_LEAVERS:
-            found = yield from self._branch_and_bound(found, cheaper[::-1])
+            found = (yield from self._branch_and_bound(found, cheaper[::-1])) or found
         return found
+
+    def first_permitted(self, leavers: Iterable[Leaver]) -> Sliced[Departures | None]:
+        """Make room with leavers that may all go together, where the first to do may not."""
+        useful = yield from self._useful(leavers)
+        found = yield from self.first_fit((yield from self._by_price(useful)))
+        if found is None and len(useful) <= _EXACT_LEAVERS:
+            found = yield from self._branch_and_bound(None, useful[::-1])
+        if found:
+            self.level = max((leaver.level for leaver in found.leavers), default=())
+            self._took_first = False
+        return found
+
+    def _useful(self, leavers: Iterable[Leaver]) -> Sliced[list[Leaver]]:
+        useful: list[Leaver] = []
+        for leaver in leavers:
+            if self.vacancy.is_of_use(leaver):
+                useful.append(leaver)
+            if self._budget.spend(1):
+                yield
+        return sorted(useful, key=_cost)
 
     def _place(self) -> Sliced[Departures | None]:
         if (found := (yield from self.vacancy.search())) is None:
@@ -187,7 +216,14 @@ class _Search:
                 if self._budget.spend(4 * len(here)):
                     yield
         offers.sort(key=lambda offer: offer[0])
-        return chain.from_iterable(chosen for _, chosen in offers)
+        return self._permitted(chosen for _, chosen in offers)
+
+    def _permitted(self, offers: Iterable[list[Leaver]]) -> Iterator[Leaver]:
+        taken: dict[Leaver, None] = {}
+        for offer in offers:
+            if not self._is_bounded or self.permits(list(taken | dict.fromkeys(offer))):
+                taken |= dict.fromkeys(offer)
+                yield from offer
 
     def _offers(
         self, node: NodeCapacity, here: list[tuple[Leaver, Held]], bundle: Bundle, lacking: int
@@ -223,7 +259,9 @@ class _Search:
                     needed.add(shape)
         return best
 
-    def _branch_and_bound(self, best: Departures, leavers: list[Leaver]) -> Sliced[Departures]:
+    def _branch_and_bound(
+        self, best: Departures | None, leavers: list[Leaver]
+    ) -> Sliced[Departures | None]:
         """Consider each subset of some leavers, which are given costliest first."""
         vacancy, give_up_at = self.vacancy, self._budget.spent + _EXACT_STEPS
         shapes = [self._shape(leaver) for leaver in leavers]
@@ -231,8 +269,13 @@ class _Search:
         def visit(at: int, cost: int, fit: Departures, going: frozenset[Hashable]) -> Sliced[None]:
             """Those before `at` are decided, and `fit` is a placement if all of the rest leave."""
             nonlocal best
-            best = min(best, fit, key=_cost)
-            if at == len(leavers) or cost >= best.cost or self._budget.spent > give_up_at:
+            if (not best or fit.cost < best.cost) and self.permits(fit.leavers):
+                best = fit
+            if (
+                at == len(leavers)
+                or (best and cost >= best.cost)
+                or self._budget.spent > give_up_at
+            ):
                 return
             leaver = leavers[at]
             if shapes[at] not in going:  # Or else a costlier twin could stay in its place.
@@ -246,7 +289,7 @@ class _Search:
         greedy = best
         if fit := (yield from self._place()):
             yield from visit(0, 0, fit, frozenset())
-        return best if best is greedy else (yield from self._spare(best))
+        return best if best is greedy or not best else (yield from self._spare(best))
 
     def _held(self, leaver: Leaver) -> Held:
         if not leaver.claim:
@@ -256,7 +299,7 @@ class _Search:
 
     def _shape(self, leaver: Leaver) -> Hashable:
         """What a leaver holds on each node. Which GPUs they are matters only for fractions."""
-        return tuple(
+        return leaver.group.spec.namespace, *(
             (slot.node_id, bundle.resources, slot.devices if amount(bundle, GPU) < UNIT else ())
             for bundle, slot in self._held(leaver)
         )

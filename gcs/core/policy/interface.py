@@ -1,11 +1,25 @@
 """The decisions that a scheduling policy makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from gcs.core.placement import Candidate
-from gcs.core.state.group import Group, Leaver, PendingRequest, Position, RequestKind
+from gcs.core.policy.departures import Departures
+from gcs.core.state.group import Group, Leaver, PendingRequest, Position, Proposal, RequestKind
+from gcs.core.state.placement import LoanId
+
+
+class Eviction(NamedTuple):
+    """Admitted candidates, and who may be evicted for them."""
+
+    candidates: list[Candidate]
+    leavers: Callable[[], Iterable[Leaver]]
+    """Gives them in order of level, and then of cost."""
+    permits: Callable[[list[Leaver]], bool] | None = None
+    """Whether some may all be evicted together. If they may, so may any of them."""
+    complete: Callable[[Departures], Departures | None] | None = None
+    """Adds those who are in nobody's way, but whose quota is needed."""
 
 
 class SchedulingPolicy(ABC):
@@ -20,11 +34,13 @@ class SchedulingPolicy(ABC):
         """Orders the requests of all queues; the lowest goes first.
 
         It is asked again before every attempt, so it may change with each placement. Within one
-        queue it must agree with the positions.
+        queue, the positions decide.
         """
 
     def precedes(self, first: Position, second: Position) -> bool:
         """Whether one position goes before another now."""
+        if first.queue == second.queue:
+            return first.order < second.order
         return self.sort_key(first) < self.sort_key(second)
 
     @abstractmethod
@@ -33,12 +49,28 @@ class SchedulingPolicy(ABC):
 
     @abstractmethod
     def admit(
-        self, request: PendingRequest, candidate: Candidate, delay: float = 0
+        self, request: PendingRequest, candidate: Candidate, *, evicting: bool = False
     ) -> list[Candidate]:
-        """The forms of a candidate that a request may have, each wider than the one before.
+        """The forms of a candidate that a request may have, best first; none if it is denied.
 
-        `delay` is the most seconds from now at which it would start.
+        With `evicting` it would start only after its victims' notice.
         """
+
+    def allows(self, request: PendingRequest, proposal: Proposal) -> bool:
+        """Whether a proposal is still admitted, which a pause in its search may have changed."""
+        return True
+
+    @abstractmethod
+    def loans(self, request: PendingRequest, proposal: Proposal) -> tuple[LoanId, ...]:
+        """What a preemptible group would borrow from the reservations of waiting ones."""
+
+    def is_owed(self, group: Group) -> bool:
+        """Whether what a group asks for, or else what it holds, is within its team's guarantee."""
+        return False
+
+    def may_reclaim(self, group: Group) -> bool:
+        """Whether a group may evict other teams' borrowers, for its own team's guarantee."""
+        return False
 
     @abstractmethod
     def could_evict(self, group: Group, victim: Group) -> bool:
@@ -50,8 +82,8 @@ class SchedulingPolicy(ABC):
 
     @abstractmethod
     def may_evict_any(self, group: Group) -> bool:
-        """False only if `victims` would be empty. This is asked often, and must be quick."""
+        """False only if `evictions` would find nobody. This is asked often, and must be quick."""
 
     @abstractmethod
-    def victims(self, group: Group) -> Iterator[Leaver]:
-        """What a group may evict, in order of level and then of cost."""
+    def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
+        """The ways in which a request may make room, to be tried in turn."""

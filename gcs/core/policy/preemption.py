@@ -1,11 +1,11 @@
 """Chooses the victims whose eviction would let a waiting group in."""
 
 from collections.abc import Iterable
-from functools import partial
+from itertools import chain
 
 from gcs.core.placement import Candidate, NoFit, Undecided
 from gcs.core.policy.departures import Departures, cheapest_departures
-from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.interface import Eviction, SchedulingPolicy
 from gcs.core.slicing import Sliced
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
@@ -28,22 +28,24 @@ def preempt(
 ) -> Sliced[Proposal | NoFit | Undecided]:
     """Find a candidate that would fit if others, who may be made to, left."""
     group = request.group
-    outcome: Departures | NoFit | Undecided = NoFit()
-    rivals = [o for o in overdue if is_rival(policy, request, o)] if request.overdue else []
-    may_evict = policy.may_evict_any(group)
     if request.moving or request.kind is RequestKind.UPGRADE or state.returning:
         return NoFit()
-    if not (rivals or may_evict):
-        return NoFit()
-    delay = state.settings.max_grace_period
-    admitted = [widest for c in candidates for widest in policy.admit(request, c, delay)[-1:]]
-    if rivals:
+    evictions: Iterable[Eviction] = ()
+    if policy.may_evict_any(group):
+        evictions = policy.evictions(request, candidates)
+    if request.overdue and (rivals := [g for g in overdue if is_rival(policy, request, g)]):
         rivals.sort(key=lambda rival: policy.sort_key(policy.position(rival)), reverse=True)
         leavers = [Leaver(rival, (level,), 1) for level, rival in enumerate(rivals)]
-        outcome = yield from cheapest_departures(state, admitted, leavers.copy)
-    if may_evict and not isinstance(outcome, Departures):
-        victims = partial(policy.victims, group)
-        outcome = yield from cheapest_departures(state, admitted, victims, exact=True)
+        admitted = [form for c in candidates for form in policy.admit(request, c, evicting=True)]
+        evictions = chain([Eviction(admitted, leavers.copy)], evictions)
+    outcome: Departures | NoFit | Undecided = NoFit()
+    for admitted, victims, permits, complete in evictions:
+        found = yield from cheapest_departures(state, admitted, victims, permits, exact=True)
+        if isinstance(found, Departures) and complete:
+            found = complete(found) or NoFit()
+        outcome = outcome if isinstance(found, NoFit) else found
+        if isinstance(outcome, Departures):
+            break
     if not isinstance(outcome, Departures):
         return outcome
     return Proposal(

@@ -1,13 +1,21 @@
-"""The default policy: one queue, by priority and then by creation."""
+"""The policy within one team: one queue, by priority and then by creation."""
 
+import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 from gcs.core.placement import Candidate
 from gcs.core.policy import backfill
-from gcs.core.policy.interface import SchedulingPolicy
+from gcs.core.policy.interface import Eviction, SchedulingPolicy
+from gcs.core.state.booking import size_of
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, Leaver, PendingRequest, Position, RequestKind
+from gcs.core.state.group import Group, Leaver, PendingRequest, Position, Proposal, RequestKind
+from gcs.core.state.placement import LoanId
+from gcs.core.state.preemptibles import Preemptibles
+
+_TEAMMATE = 1
 
 
 class PriorityPolicy(SchedulingPolicy):
@@ -27,16 +35,21 @@ class PriorityPolicy(SchedulingPolicy):
         return group.policy.priority > other.policy.priority
 
     def admit(
-        self, request: PendingRequest, candidate: Candidate, delay: float = 0
+        self, request: PendingRequest, candidate: Candidate, *, evicting: bool = False
     ) -> list[Candidate]:
         if not self._state.reservations.waiting:
             return [candidate]
-        return backfill.admit(self._state, self, request, candidate, delay)
+        delay = self._state.settings.max_grace_period * evicting
+        binds = backfill.outlasted(self._state, self, request, delay)
+        return backfill.around(request, candidate, binds, evicting)
+
+    def loans(self, request: PendingRequest, proposal: Proposal) -> tuple[LoanId, ...]:
+        return tuple(g.loan_id for g in backfill.lenders(self._state, self, request, proposal))
 
     def could_evict(self, group: Group, victim: Group) -> bool:
         if not victim.policy.preemptible:
             return False
-        if (evictor := victim.cache.evictor) and not self.outranks(group, evictor):
+        if (evictor := victim.cache.evictor) and not self._overrules(group, evictor):
             return False
         return self.outranks(group, victim) or backfill.has_borrowed(self._state, victim, group)
 
@@ -45,29 +58,57 @@ class PriorityPolicy(SchedulingPolicy):
         return not is_safe and self.could_evict(group, victim)
 
     def may_evict_any(self, group: Group) -> bool:
-        if not (priorities := self._state.preemptible):
-            return False
-        return group.policy.priority > min(priorities) or bool(group.status.reservation)
+        state, priority = self._state, group.policy.priority
+        if state.evictors and min(state.evictors) < priority:
+            return True
+        if group.status.reservation:
+            return bool(state.accounts.preemptibles.by_priority)
+        return self._preemptibles(group).has_any_below(priority)
+
+    def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
+        admitted = [form for c in candidates for form in self.admit(request, c, evicting=True)]
+        yield Eviction(admitted, partial(self.victims, request.group))
 
     def victims(self, group: Group) -> Iterator[Leaver]:
-        state = self._state
-        for mover in list(state.reservations.moving):
-            move = mover.status.move
-            if move and move.victims and self.outranks(group, mover):
-                yield Leaver(mover, (-math.inf,), 1, claim=True)
-        for priority in sorted(p for p in state.preemptible if p < group.policy.priority):
-            for _, peers in sorted(state.preemptible.get(priority, {}).items()):
-                for victim in reversed(list(peers)):
-                    if victim.status.placement and self.may_evict(group, victim):
-                        yield self._price(victim)
+        """The claims of lower priorities, then their groups, then those who have borrowed."""
+        state, priority, preemptibles = (
+            self._state,
+            group.policy.priority,
+            self._preemptibles(group),
+        )
+        lower = [g for p, movers in state.evictors.items() if p < priority for g in movers]
+        overruled = [
+            (g, move) for g in lower if self._overrules(group, g) and (move := g.status.move)
+        ]
+        yield from (Leaver(g, (-math.inf,), 1, claim=True) for g, move in overruled if move.victims)
+        others = {victim: None for _, move in overruled for victim in move.victims}
         if reservation := state.reservations.waiting.get(group):
-            nearby = {g: None for node in reservation.nodes for g in state.residents.get(node, ())}
-            equals = (g for g in nearby if not self.outranks(group, g) and self.may_evict(group, g))
-            yield from sorted(map(self._price, equals), key=lambda leaver: leaver.cost)
+            nearby = (g for node in reservation.nodes for g in state.residents.get(node, ()))
+            others |= {g: None for g in nearby if g.policy.priority == priority}
 
-    def _price(self, victim: Group) -> Leaver:
-        """The least work is the smallest. Then come fewer groups, lower ones, and later ones."""
-        assert victim.status.placement
-        priority, age = victim.policy.priority, self._state.clock.now - victim.status.placement.time
-        cost = (victim.cache.size << 128) + (priority + 2**32 << 64) + int(age * 1000)
-        return Leaver(victim, (priority,), cost)
+        def priced(groups: Iterable[Group]) -> Iterator[Leaver]:
+            for victim in groups:
+                is_placed = victim.status.placement and self._are_teammates(group, victim)
+                if is_placed and self.may_evict(group, victim):
+                    theirs = victim.policy.priority
+                    yield price(state, victim, (_TEAMMATE, theirs), theirs)
+
+        levels = sorted(p for p in preemptibles.by_priority if p < priority)
+        listed = priced(chain.from_iterable(map(preemptibles.at, levels)))
+        yield from heapq.merge(listed, sorted(priced(others), key=Leaver.order), key=Leaver.order)
+
+    def _overrules(self, group: Group, evictor: Group) -> bool:
+        return self._are_teammates(group, evictor) and self.outranks(group, evictor)
+
+    def _are_teammates(self, group: Group, other: Group) -> bool:
+        return True
+
+    def _preemptibles(self, group: Group) -> Preemptibles:
+        return self._state.accounts.preemptibles
+
+
+def price(state: ClusterState, victim: Group, level: tuple[int, int], priority: int = 0) -> Leaver:
+    """The least work is the smallest. Then come fewer groups, lower ones, and later ones."""
+    assert victim.status.placement
+    size, age = size_of(victim.cache.booking.held), state.clock.now - victim.status.placement.time
+    return Leaver(victim, level, (size << 128) + (priority + 2**32 << 64) + int(age * 1000))

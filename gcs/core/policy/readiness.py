@@ -7,13 +7,15 @@ would keep leaving work that is nearly done for work that has just begun.
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
-from gcs.core.placement import NoFit, Undecided
+from gcs.core.placement import Candidate, NoFit, Undecided
 from gcs.core.placement.node import RELEASE, Footprint
+from gcs.core.policy.allowance import Allowance, Bound
 from gcs.core.policy.departures import Departures, cheapest_departures, make_room
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.slicing import Sliced, for_each
-from gcs.core.state.candidates import candidates_of
+from gcs.core.state.candidates import candidates_of, replaced_for
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest
 from gcs.core.state.node import NodeInfo
@@ -53,11 +55,51 @@ class Forecast:
                 leavers.append(leaver)
 
         yield from for_each(list(state.placed), weigh, _WEIGHED_PER_SLICE)
-        leavers.sort(key=lambda leaver: (leaver.level, leaver.cost))
+        leavers.sort(key=Leaver.order)
         earlier = self._earlier(state.reservations.waiting.values())
         reserved = [footprint for r in earlier for footprint in r.footprints.values()]
-        candidates = [c._replace(reserved=reserved) for c in candidates_of(state, self._request)]
+        candidates = [c._replace(reserved=reserved) for c in self.within_quota()]
         return (yield from cheapest_departures(state, candidates, leavers.__iter__))
+
+    def within_quota(self) -> list[Candidate]:
+        """The candidates that quota allows, once lower teammates have been evicted."""
+        candidates = candidates_of(self._state, self._request)
+        if not self._state.accounts.with_quota:
+            return candidates
+        narrowed = [(allowance := self.allowance(c), allowance.narrow(c)) for c in candidates]
+        return [allowance.within_guarantee(c) or c for allowance, c in narrowed if c]
+
+    def allowance(self, candidate: Candidate) -> Allowance:
+        """The group's room under quota, less what earlier groups have reserved."""
+        state, group = self._state, self._group
+        account = state.accounts.of(group.spec.namespace, state.clock.now)
+        lower = account.preemptibles.held_below(group.policy.priority)
+        kept = self._earlier(state.reservations.waiting.values())
+        return Allowance(state, group, replaced_for(group, candidate), less=lower, kept=kept)
+
+    def for_quota(self) -> tuple[Candidate, Readiness, bool] | None:
+        """The first option that only others' use of quota keeps it from, and how soon that ends.
+
+        The last part says whether it is its team's own limit that it waits for.
+        """
+        state, group = self._state, self._group
+        teammates = [
+            g
+            for g in state.accounts.teams[group.spec.namespace].groups
+            if g.nodes and g is not group
+        ]
+        passers = [g for g in teammates if (leaver := self._weigh(g)) and self._gives_way(leaver)]
+        for candidate in candidates_of(state, self._request):
+            replaced, allowance = replaced_for(group, candidate), self.allowance(candidate)
+            without = partial(Allowance, state, group, replaced, alone=True)
+            if not allowance.narrow(candidate) and without(gone=teammates).narrow(candidate):
+                bound, _, needed, room = allowance.shortages[-1]
+                exclusive = bool(without(gone=passers).narrow(candidate))
+                readiness = Readiness(
+                    (not exclusive,), int(needed - room), exclusive, ends_by=math.inf
+                )
+                return candidate, readiness, bound is not Bound.OTHERS_GUARANTEES
+        return None
 
     def on_node(
         self, node: NodeInfo, footprint: Footprint, whole: bool
@@ -82,7 +124,7 @@ class Forecast:
         return made and (made[0], self.summarize(made[0]))
 
     def blockers(self, reservation: WaitReservation) -> list[Leaver]:
-        """Who is in the way of the group's reservation; nobody, if that no longer stands."""
+        """Who is on the group's reserved nodes, in its way; nobody, if those are of no use."""
         reserved, blockers = self._group.status.reservation, dict[Group, Leaver]()
         assert reserved
         whole = len(reserved.slots) == len(self._group.options[reserved.option_index].bundles)

@@ -1,12 +1,15 @@
 """The requests that are due an attempt, and the scans that may add to them."""
 
 from collections.abc import Callable
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 from itertools import count
+from typing import Any, TypeAlias
 
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.index import Scan
 from gcs.core.state.group import Group, PendingRequest, Position
+
+_Entry: TypeAlias = tuple[Position, int, PendingRequest | Scan]
 
 
 class ActiveQueue:
@@ -14,7 +17,11 @@ class ActiveQueue:
 
     def __init__(self, policy: SchedulingPolicy) -> None:
         self._policy = policy
-        self._heaps: dict[str, list[tuple[Position, int, PendingRequest | Scan]]] = {}
+        self._heaps: dict[str, list[_Entry]] = {}
+        self._order: list[tuple[tuple[Any, ...], str]] = []
+        """A heap of the queues, each under a key that its head has had. One may be in it twice."""
+        self._unordered: dict[str, None] = {}
+        self._front: PendingRequest | None = None
         self._members: dict[Group, PendingRequest] = {}
         self._serials = count(1)
 
@@ -39,37 +46,61 @@ class ActiveQueue:
         self._heaps.clear()
         self._members.clear()
 
+    def reorder(self) -> None:
+        """Ask the policy about every queue again. Between calls, a queue can only fall back."""
+        self._unordered = dict.fromkeys(self._heaps)
+        self._order.clear()
+
     def advance_scan(self) -> bool:
-        """Clear a scan or an outdated entry from the head of a queue. False if there was none."""
-        for heap in self._heaps.values():
-            position, _, head = heap[0]
-            if isinstance(head, Scan):
-                self._pop(position)
-                if head.position == position and (request := head.advance()):
-                    self.add(request)
-                    self.resume(head)
-                return True
-            if self._members.get(head.group) is not head:
-                self._pop(position)
-                return True
-        return False
+        """Clear a scan or an outdated entry from the front. False if there was none."""
+        if (heap := self._first()) is None:
+            return False
+        position, _, head = heap[0]
+        if isinstance(head, Scan):
+            self._pop(position)
+            if head.position == position and (request := head.advance()):
+                self.add(request)
+                self.resume(head)
+        elif self._members.get(head.group) is not head:
+            self._pop(position)
+        else:
+            self._front = head
+            return False
+        return True
 
     def pop(self, unless: Callable[[Position], bool]) -> PendingRequest | None:
-        """Take the request that goes first, once `advance_scan` has nothing more to do."""
-        heads = [heap[0][0] for heap in self._heaps.values()]
-        if len(heads) > 1:
-            heads.sort(key=self._policy.sort_key)
-        if not heads or unless(heads[0]):
+        """Take the request at the front, once `advance_scan` has nothing more to do."""
+        request, self._front = self._front, None
+        if request is None or unless(request.position):
             return None
-        request = self._pop(heads[0])
-        assert not isinstance(request, Scan)
+        self._pop(request.position)
         return self._members.pop(request.group)
 
-    def _push(self, position: Position, serial: int, item: PendingRequest | Scan) -> None:
-        heappush(self._heaps.setdefault(position.queue, []), (position, serial, item))
+    def _first(self) -> list[_Entry] | None:
+        """The heap of the queue that goes first."""
+        heaps, order, key = self._heaps, self._order, self._policy.sort_key
+        if len(heaps) <= 1:
+            return next(iter(heaps.values()), None)
+        for name in filter(heaps.__contains__, self._unordered):
+            heappush(order, (key(heaps[name][0][0]), name))
+        self._unordered.clear()
+        while True:
+            known, name = order[0]
+            if name not in heaps:
+                heappop(order)
+            elif (present := key(heaps[name][0][0])) != known:
+                heapreplace(order, (present, name))
+            else:
+                return heaps[name]
 
-    def _pop(self, head: Position) -> PendingRequest | Scan:
-        _, _, item = heappop(heap := self._heaps[head.queue])
-        if not heap:
+    def _push(self, position: Position, serial: int, item: PendingRequest | Scan) -> None:
+        heappush(heap := self._heaps.setdefault(position.queue, []), (position, serial, item))
+        if heap[0][2] is item:
+            self._unordered[position.queue] = None
+
+    def _pop(self, head: Position) -> None:
+        heappop(heap := self._heaps[head.queue])
+        if heap:
+            self._unordered[head.queue] = None
+        else:
             del self._heaps[head.queue]
-        return item

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest, RequestKind
 from gcs.core.state.node import NodeInfo
 
@@ -20,13 +21,19 @@ class EquivalenceClass:
     retry_due: bool = False
 
 
-def class_key(request: PendingRequest) -> Hashable:
+def class_key(state: ClusterState, request: PendingRequest) -> Hashable:
     """What the requests of one class have in common."""
     group = request.group
     if request.kind is not RequestKind.NEW or request.moving or request.reserving:
         return group
     terms = group.policy.priority, group.policy.preemptible, group.expires_at(0)
-    return request.position.queue, terms, group.options, request.allowed
+    has_owner_limit = state.accounts.teams[group.spec.namespace].quota.owner_limit
+    team = (
+        request.position.queue,
+        request.quota_version,
+        group.spec.owner if has_owner_limit else "",
+    )
+    return team, terms, group.options, request.allowed
 
 
 class ClassesByNode:

@@ -7,6 +7,7 @@ the same, and is unschedulable until something happens that could help the first
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from heapq import merge
+from itertools import chain
 from typing import Any
 
 from gcs.core.policy.interface import SchedulingPolicy
@@ -36,16 +37,27 @@ class SchedulingQueue:
     def __iter__(self) -> Iterator[PendingRequest]:
         return merge(*self._pending.values(), key=self._sort_key)
 
+    def unordered(self) -> Iterator[PendingRequest]:
+        """Every request, without asking the policy."""
+        return chain.from_iterable(self._pending.values())
+
     def count_before(self, position: Position) -> int:
-        """How many requests go before a position."""
-        key = self._policy.sort_key(position)
-        return sum(bisect_left(queue, key, key=self._sort_key) for queue in self._pending.values())
+        """How many requests go before a position in its own queue."""
+        return bisect_left(self._pending.get(position.queue, ()), position, key=position_of)
+
+    def place_of(self, request: PendingRequest) -> int:
+        """How many requests of all queues would be attempted before one, as things stand."""
+        if self._pending.keys() <= {request.position.queue}:
+            return self.count_before(request.position)
+        queues, name = self._pending, request.position.queue
+        own = [*queues.get(name, [])[: self.count_before(request.position)], request]
+        merged = merge(*(queues | {name: own}).values(), key=self._sort_key)
+        return next(place for place, other in enumerate(merged) if other is request)
 
     def has_any_before(self, position: Position) -> bool:
-        """Whether `count_before` is above 0."""
+        """False only if no request goes before a position."""
         for name, queue in self._pending.items():
-            head = queue[0].position
-            if head < position if name == position.queue else self._policy.precedes(head, position):
+            if name != position.queue or queue[0].position < position:
                 return True
         return False
 
@@ -65,14 +77,14 @@ class SchedulingQueue:
 
     def is_behind_its_like(self, request: PendingRequest) -> bool:
         """Whether an earlier request for the same has been attempted, in vain."""
-        waiting = self._classes.get(class_key(request)) if self._classes else None
+        waiting = self._classes.get(class_key(self._state, request)) if self._classes else None
         return waiting is not None and waiting.requests[0].position < request.position
 
     def park(self, request: PendingRequest) -> EquivalenceClass:
         """Make a request unschedulable, until a change could give it what it lacks now."""
         group = request.group
         if (waiting := self.class_of.get(group)) is None:
-            if (waiting := self._classes.get(key := class_key(request))) is None:
+            if (waiting := self._classes.get(key := class_key(self._state, request))) is None:
                 waiting = self._classes[key] = EquivalenceClass(key, group.status.infeasible)
             self.class_of[group] = waiting
             insort(waiting.requests, request, key=position_of)

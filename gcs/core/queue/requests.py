@@ -44,7 +44,8 @@ def request_of(
         return None
     position = policy.position(group, kind)
     moving, reserving = bool(move), bool(status.reservation)
-    return PendingRequest(group, kind, position, allowed, fixed, ready, moving, reserving)
+    version = state.accounts.of(group.spec.namespace, now).version if position.queue else 0
+    return PendingRequest(group, kind, position, allowed, fixed, ready, moving, reserving, version)
 
 
 def change_times(state: ClusterState, request: PendingRequest) -> Iterator[float]:

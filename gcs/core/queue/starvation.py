@@ -15,6 +15,7 @@ from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.tracker import Tracker, may_reserve
 from gcs.core.slicing import UNFINISHED, Budget, Sliced
 from gcs.core.state import transitions
+from gcs.core.state.accounts import Account
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, Position
 from gcs.core.state.node import NodeInfo
@@ -22,6 +23,7 @@ from gcs.core.state.node import NodeInfo
 _FRONT = 16
 _RESERVATIONS = 128
 _OVERTAKERS = 256
+_SHARES_INTERVAL = 60.0
 _REST = 0.03
 """Seconds of rest for each slice of planning, so that it takes a tenth of the time at most."""
 
@@ -37,7 +39,7 @@ class Starvation:
         self._version = 1
         """Grows with each change that could help a group for which no reservation was found."""
         self._usability_changes = 0
-        self._rest_until = self._next_routine = 0.0
+        self._rest_until = self._next_routine = self._shares_due = 0.0
         self._last_visited: Position | None = None
 
     def note_overtaking(self) -> None:
@@ -48,7 +50,9 @@ class Starvation:
         """After a failed attempt, reserve the nodes that will be ready first, if that is due."""
         state, group = self._state, request.group
         is_due, group.cache.plan_due = group.cache.plan_due, False
-        has_planned = group in self.trackers or group.cache.planned_version == self._version
+        tracker = self.trackers.get(group)
+        is_due |= bool(tracker and tracker.is_outdated())
+        has_planned = tracker or group.cache.planned_version == self._version
         if (has_planned and not is_due) or not self._could_starve(request):
             return
         if not is_due:
@@ -60,7 +64,9 @@ class Starvation:
                 return
         group.cache.planned_version = self._version
         ahead = sum(
-            self._policy.precedes(self._policy.position(g), request.position) for g in self.trackers
+            self._policy.precedes(self._policy.position(g), request.position)
+            for g in self.trackers
+            if g.status.reservation and g.status.reservation.slots
         )
         planning = Forecast(state, self._policy, request).soonest(behind_only=ahead >= _FRONT)
         while (plan := Budget().run(planning, slices=1)) is UNFINISHED:
@@ -99,15 +105,36 @@ class Starvation:
                 self._schedule_round()
         return len(self.trackers)
 
+    def quota_changed(self, account: Account | None) -> None:
+        """Reconsider the reservations of quota, in the light of a team's account or of all."""
+        for group, reservation in list(self._state.reservations.waiting.items()):
+            is_own = account is None or group.spec.namespace == account.namespace
+            if (is_own or not reservation.over_limit) and (tracker := self.trackers.get(group)):
+                tracker.quota_changed()
+                if tracker.needs_plan:
+                    self._plan_at_attempt(group)
+
+    def follow_shares(self) -> None:
+        """Time changes the order of teams, and so whom a reservation keeps out."""
+        state = self._state
+        if state.accounts.with_quota and state.clock.now >= self._shares_due:
+            self._shares_due = state.clock.now + _SHARES_INTERVAL
+            for reservation in state.reservations.waiting.values():
+                state.accounts.has_opened = True
+                transitions.note_rebooked(state, reservation.group)
+                for node in reservation.nodes:
+                    self._queue.unschedulable.offer(node)
+
     def _round(self) -> None:
         """Visit the front of the queue, and a stretch of it that moves on each time."""
         state, feasible = self._state, self._queue.unschedulable.feasible
         self._rest_until = max(self._rest_until, state.clock.now + _REST)
         self._next_routine = state.clock.now + state.settings.starvation_after / 10
         front = feasible(None, _FRONT)
-        visited = filter(None, [self._last_visited, *(request.position for request in front)])
-        stretch = feasible(max(visited, default=None), _FRONT) if len(front) == _FRONT else []
-        self._last_visited = stretch[-1].position if len(stretch) == _FRONT else None
+        stretch = (
+            feasible(self._last_visited or Position("", ()), _FRONT) if len(front) >= _FRONT else []
+        )
+        self._last_visited = stretch[_FRONT - 1].position if len(stretch) >= _FRONT else None
         for group, tracker in self.trackers.items():
             if tracker.could_improve:
                 self._plan_at_attempt(group)
@@ -116,8 +143,10 @@ class Starvation:
             if group in self.trackers or group.cache.planned_version == self._version:
                 continue
             if state.clock.now < self._starving_at(group):
-                self._schedule_round(self._starving_at(group), promptly=number < _FRONT)
-            elif self._could_starve(request) and (number < _FRONT or self._was_overtaken(request)):
+                self._schedule_round(self._starving_at(group), promptly=number < len(front))
+            elif self._could_starve(request) and (
+                number < len(front) or self._was_overtaken(request)
+            ):
                 self._plan_at_attempt(group)
 
     def _plan_at_attempt(self, group: Group) -> None:

@@ -9,6 +9,7 @@ from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.state import transitions
+from gcs.core.state.booking import least_charge
 from gcs.core.state.candidates import candidates_of
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, RequestKind, ReservedSlots
@@ -46,6 +47,9 @@ class Tracker:
         state, group = self._state, self._group
         present = None if self.needs_plan else state.reservations.waiting.get(group)
         self.needs_plan = self.could_improve = False
+        if self._wait_for_quota():
+            return True
+        present = present if present and present.nodes and not self.is_outdated() else None
         judged = plan and plan.leavers and self._judge(plan.candidate, plan.slots)
         if plan and judged:
             if not present or _is_sooner(Readiness.of(judged.values()), present.readiness):
@@ -66,7 +70,9 @@ class Tracker:
             transitions.drop_reservation(state, group)
             return math.inf
         is_restored, self._candidate = self._candidate is None, candidate
-        if is_restored:
+        if is_restored and not reserved.slots:
+            self.needs_plan = not self._wait_for_quota()
+        elif is_restored:
             judged = self._judge(candidate, reserved.slots)
             self.needs_plan = judged is None
             self._publish(judged or {})
@@ -80,7 +86,7 @@ class Tracker:
     def node_changed(self, node: NodeInfo) -> None:
         """Judge a reserved node again, or see whether another has become better."""
         reservation = self._state.reservations.waiting.get(self._group)
-        if self.needs_plan or not (reservation and self._candidate):
+        if self.needs_plan or not (reservation and reservation.nodes and self._candidate):
             return
         request, whole = self._request, not self._candidate.fixed
         forecast = Forecast(self._state, self._policy, request)
@@ -98,6 +104,25 @@ class Tracker:
                 self.could_improve |= bool(is_better)
             self.could_improve |= len(request.allowed) > 1 and reservation.readiness.is_contested
 
+    def is_outdated(self) -> bool:
+        """Whether quota no longer allows its nodes, or no longer holds back one that has none."""
+        reservation = self._state.reservations.waiting.get(self._group)
+        if not (reservation and self._candidate and self._state.accounts.with_quota):
+            return False
+        forecast = Forecast(self._state, self._policy, self._request)
+        if not reservation.nodes:
+            return bool(forecast.within_quota())
+        return not forecast.allowance(self._candidate).fits(reservation.charge)
+
+    def quota_changed(self) -> None:
+        """Judge again a reservation of quota alone."""
+        if (
+            self._candidate
+            and not (self._by_node or self.needs_plan)
+            and self._group.status.reservation
+        ):
+            self.needs_plan = not self._wait_for_quota()
+
     def was_used(self) -> bool:
         """Whether the group now has bundles on every node that was reserved."""
         return all(node in self._group.nodes for node in self._by_node)
@@ -106,6 +131,29 @@ class Tracker:
     def _request(self) -> PendingRequest:
         assert self._group.cache.request
         return self._group.cache.request
+
+    def _wait_for_quota(self) -> bool:
+        """If quota denies every option, keep what comes free of it. Returns whether it does."""
+        state, group = self._state, self._group
+        forecast = Forecast(state, self._policy, self._request)
+        if not state.accounts.with_quota or forecast.within_quota():
+            return False
+        if (wait := forecast.for_quota()) is None:
+            return False
+        candidate, readiness, over_limit = wait
+        old = group.status.reservation
+        if not old or old[:2] != (candidate.option_index, {}):
+            transitions.reserve(
+                state,
+                group,
+                candidate.option_index,
+                {},
+                old.progress_time if old else state.clock.now,
+            )
+        reservation, self._candidate = state.reservations.waiting[group], candidate
+        reservation.over_limit, reservation.charge = over_limit, least_charge(candidate)
+        self._publish({}, readiness)
+        return True
 
     def _judge(
         self, candidate: Candidate, slots: dict[int, Slot]
@@ -132,6 +180,7 @@ class Tracker:
         kept = [slot for slot in candidate.fixed if slot]
         capacity, option = self._state.capacity, candidate.option
         matches = all(capacity.node(new.id).matches(option.bundles[index]) for index in moved)
+        matches &= new.model_key == old.model_key or not self._state.accounts.with_quota
         is_intact = all(node.alive for node in self._by_node)
         if not (is_intact and matches and is_laid_out(capacity, option, [*kept, *slots.values()])):
             return False
@@ -147,9 +196,10 @@ class Tracker:
         transitions.reserve(state, self._group, candidate.option_index, slots, progress_time)
         self._publish(judged)
 
-    def _publish(self, by_node: dict[NodeInfo, Readiness]) -> None:
+    def _publish(self, by_node: dict[NodeInfo, Readiness], *others: Readiness) -> None:
         state, group = self._state, self._group
-        reservation, readiness = state.reservations.waiting[group], Readiness.of(by_node.values())
+        reservation = state.reservations.waiting[group]
+        readiness = Readiness.of([*by_node.values(), *others])
         before, reservation.readiness, self._by_node = reservation.readiness, readiness, by_node
         shapes = {
             reservation.footprints[node][1:]: node
@@ -157,12 +207,14 @@ class Tracker:
             if by_node[node].cost
         }
         self._worst = list(shapes.values())[-_SHAPES_COMPARED:]
-        if by_node and (self._nearest is None or readiness[:2] < self._nearest):
+        if (by_node or others) and (self._nearest is None or readiness[:2] < self._nearest):
             if self._nearest is not None:
                 transitions.note_progress(state, group)
             self._nearest = readiness[:2]
         if readiness.admits_more_than(before):
             state.offer(reservation.nodes)
+            if state.accounts.with_quota:
+                transitions.note_rebooked(state, group)
         if readiness.ends_by != before.ends_by:
             state.enqueue(group)
 
@@ -175,4 +227,5 @@ def _is_for(reserved: ReservedSlots, candidate: Candidate) -> bool:
     """Whether reserved slots are for just the bundles that a candidate lacks."""
     fixed = candidate.fixed or [None] * len(candidate.option.bundles)
     lacking = {index for index, slot in enumerate(fixed) if slot is None}
-    return candidate.option_index == reserved.option_index and lacking == reserved.slots.keys()
+    is_alike = lacking == reserved.slots.keys() or not reserved.slots
+    return candidate.option_index == reserved.option_index and is_alike

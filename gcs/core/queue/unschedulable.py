@@ -7,9 +7,9 @@ from heapq import nsmallest
 from gcs.core.placement.node import RELEASE, Slot
 from gcs.core.policy.backfill import binding
 from gcs.core.policy.interface import SchedulingPolicy
-from gcs.core.policy.preemption import is_rival
 from gcs.core.queue.active import ActiveQueue
 from gcs.core.queue.classes import ClassesByNode, EquivalenceClass
+from gcs.core.queue.gates import Gates, Row
 from gcs.core.queue.index import (
     Need,
     NeedIndex,
@@ -31,7 +31,8 @@ class Unschedulable:
 
     def __init__(self, state: ClusterState, policy: SchedulingPolicy, active: ActiveQueue) -> None:
         self._state, self._policy, self._active = state, policy, active
-        self._rows: dict[EquivalenceClass, tuple[NeedIndex, PendingRequest, tuple[Need, ...]]] = {}
+        self._rows: dict[EquivalenceClass, tuple[PendingRequest, tuple[Row, ...]]] = {}
+        self.gates = Gates(state, policy, active)
         self._owners = ClassesByNode()
         """Where each holds or has reserved something, which it could add to what is freed there."""
         self._infeasible = NeedIndex()
@@ -40,33 +41,35 @@ class Unschedulable:
             self._infeasible, lambda node, *_: node.total, self._supply_when_empty
         )
         # In a sweep, no request may have more room than one before it. Those that may use reserved
-        # capacity, or evict their rivals, therefore have indexes of their own.
-        self._plain, self._borrowing, self._overdue = NeedIndex(), NeedIndex(), NeedIndex()
+        # capacity, or evict beyond priority, therefore have indexes of their own.
+        self._plain, self._borrowing, self._evicting = NeedIndex(), NeedIndex(), NeedIndex()
         self._when_freed = (
             Sweep(self._plain, self._room, state.capacity.supply),
-            Sweep(self._plain, self._room_after_eviction),
             Sweep(self._borrowing, partial(self._room, borrows=True), state.capacity.supply),
+            Sweep(self._evicting, lambda node, _: self._room_after_eviction(node, None)),
+        )
+        self._when_evictable = (
+            Sweep(self._plain, self._room_after_eviction),
             Sweep(self._borrowing, partial(self._room_after_eviction, borrows=True)),
-            Sweep(self._overdue, partial(self._room_after_eviction, borrows=True, overdue=True)),
         )
 
     def reindex(self, waiting: EquivalenceClass) -> None:
         """Index a class as it is now. One with no requests is forgotten."""
-        if rows := self._rows.pop(waiting, None):
-            index, request, needs = rows
-            for need in needs:
-                index.delete(request, need)
+        if indexed := self._rows.pop(waiting, None):
+            for index, need in indexed[1]:
+                index.delete(indexed[0], need)
         if not waiting.requests:
             self._owners.link(waiting, ())
             return
-        request = waiting.requests[0]
-        may_borrow = request.group.policy.preemptible or request.group.policy.time_limit
-        index = self._overdue if request.overdue else self._borrowing if may_borrow else self._plain
-        index = self._infeasible if waiting.infeasible else index
+        request, rows, is_denied = waiting.requests[0], list[Row](), False
+        if self._state.accounts.with_quota and not waiting.infeasible:
+            rows, is_denied = self.gates.rows(request)
         homes = self._homes(request.group)
-        needs = tuple(dict.fromkeys(self._needs(request, waiting.infeasible, homes)))
-        self._rows[waiting] = index, request, needs
-        for need in needs:
+        if not is_denied:
+            index = self._infeasible if waiting.infeasible else self._index_for(request)
+            rows += [(index, need) for need in self._needs(request, waiting.infeasible, homes)]
+        self._rows[waiting] = request, tuple(dict.fromkeys(rows))
+        for index, need in self._rows[waiting][1]:
             index.insert(request, need)
         self._owners.link(waiting, homes)
 
@@ -75,7 +78,8 @@ class Unschedulable:
         if self._rows:
             for waiting in self._owners.on(node):
                 self._active.add(waiting.requests[0])
-            for sweep in self._when_freed:
+            is_evictable = self._state.accounts.preemptibles.by_priority or self._state.evictors
+            for sweep in self._when_freed + self._when_evictable * bool(is_evictable):
                 for scan in sweep.offer(node):
                     self._active.resume(scan)
 
@@ -86,17 +90,27 @@ class Unschedulable:
 
     def is_being_offered(self, position: Position) -> bool:
         """Whether some scan has yet to reach a position."""
-        sweeps = (*self._when_freed, self._when_joined)
+        sweeps = (*self._when_freed, *self._when_evictable, self._when_joined, *self.gates.sweeps())
         reached = (scan.position for sweep in sweeps for scan in sweep.scans.values())
         return any(at and at.queue == position.queue and at <= position for at in reached)
 
     def feasible(self, after: Position | None, count: int) -> list[PendingRequest]:
-        """The first requests of a few feasible classes, from the front or after a position."""
-        start = just_after(after) if after else Position("", ())
-        indexes = (self._plain, self._borrowing, self._overdue)
-        buckets = (bucket for index in indexes for bucket in index.buckets.values())
-        found = {r.group: r for bucket in buckets for r in bucket.requests(start, count)}
-        return nsmallest(count, found.values(), key=position_of)
+        """The first requests of a few classes that wait for capacity, and of a few that wait for
+        quota: those at the front, or else those after a position."""
+        start, found = just_after(after) if after else Position("", ()), list[PendingRequest]()
+        key = position_of if after else lambda request: self._policy.sort_key(request.position)
+        gates = [sweep.index for sweep in self.gates.sweeps()]
+        for indexes in ((self._plain, self._borrowing, self._evicting), gates):
+            buckets = (bucket for index in indexes for bucket in index.buckets.values())
+            heads = {r.group: r for bucket in buckets for r in bucket.requests(start, count)}
+            found += nsmallest(count, heads.values(), key=key)
+        return found
+
+    def _index_for(self, request: PendingRequest) -> NeedIndex:
+        policy = request.group.policy
+        if request.overdue or self._policy.may_reclaim(request.group):
+            return self._evicting
+        return self._borrowing if policy.preemptible or policy.time_limit else self._plain
 
     def _homes(self, group: Group) -> tuple[NodeInfo, ...]:
         reservation = self._state.reservations.of(group)
@@ -136,17 +150,17 @@ class Unschedulable:
         node: NodeInfo,
         request: PendingRequest | None,
         borrows: bool = False,
-        overdue: bool = False,
     ) -> Mapping[str, int] | None:
+        """Without a request, the most that anyone could have, even for a guarantee or a rival."""
         state, policy = self._state, self._policy
-        may_evict = policy.may_evict_any(request.group) if request else bool(state.preemptible)
-        if not (overdue or may_evict):
+        if request and not policy.may_evict_any(request.group):
             return None
 
         def leaves(other: Group) -> bool:
             if request:
-                return is_rival(policy, request, other) or policy.may_evict(request.group, other)
-            return other.policy.preemptible or (overdue and other.cache.request is not None)
+                return policy.may_evict(request.group, other)
+            theirs = other.cache.request
+            return other.policy.preemptible or bool(theirs and theirs.overdue)
 
         freed = [
             pair for other in filter(leaves, state.residents[node]) for pair in other.held_on(node)

@@ -37,5 +37,11 @@ def whole_options(state: ClusterState, group: Group, indexes: Iterable[int]) -> 
     return [Candidate(index, group.options[index], (), own) for index in indexes]
 
 
+def replaced_for(group: Group, candidate: Candidate) -> list[int]:
+    """The indexes of the bundles that a group would give up for a candidate."""
+    slots, kept = group.status.placement.slots if group.status.placement else (), candidate.fixed
+    return [index for index, slot in enumerate(slots) if slot and not (kept and kept[index])]
+
+
 def _reserved(state: ClusterState, group: Group) -> Held:
     return reservation.taken if (reservation := state.reservations.of(group)) else []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gcs.core.placement import Cluster
 from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Runner
+from gcs.core.state.accounts import Account, Accounts
 from gcs.core.state.clock import Clock
 from gcs.core.state.events import Event
 from gcs.core.state.group import Group
@@ -24,6 +25,8 @@ class Changes:
     groups: dict[Group, list[Event]] = field(default_factory=dict)
     nodes: dict[NodeInfo, None] = field(default_factory=dict)
     assignments: list[Holding] = field(default_factory=list)
+    owners: dict[tuple[str, str], None] = field(default_factory=dict)
+    """The namespace and name of each owner that holds more or less than it did."""
     must_sync: bool = False
     """Whether there is anything but confirmations among them."""
 
@@ -44,8 +47,9 @@ class ClusterState:
         """The smallest amounts of these that any bundle has asked for."""
         self.placed: dict[Group, None] = {}
         """The groups that hold bundles, the one that was last assigned some at the end."""
-        self.preemptible: dict[int, dict[int, dict[Group, None]]] = {}
-        """Those of them that may be evicted, by priority and then by size."""
+        self.evictors: dict[int, dict[Group, None]] = {}
+        """The groups whose planned moves evict others, by priority."""
+        self.accounts = Accounts()
 
         self.nodes: dict[str, NodeInfo] = {}
         self.residents: dict[NodeInfo, dict[Group, None]] = {}
@@ -60,6 +64,11 @@ class ClusterState:
         """The groups to reconcile before anything more is placed."""
         self.freed: dict[NodeInfo, None] = {}
         """The nodes that may now have something for a waiting group."""
+        self.rebooked: dict[Account | None, bool] = {}
+        """While there are quotas, the teams whose accounts changed, and whether that made room.
+
+        None stands for all of them.
+        """
         self.unanswered: deque[Group] = deque()
         """The new and resumed groups that may still lack their first answer."""
         self.unsent = Runner()

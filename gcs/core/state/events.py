@@ -55,6 +55,14 @@ class Lost(NamedTuple):
     detail: str
 
 
+class Claim(Enum):
+    """By what right a group evicts one of another team."""
+
+    ORDER = auto()
+    GUARANTEE = auto()
+    LOAN = auto()
+
+
 class Released(NamedTuple):
     """It gave up bundles, once its work had stopped or its notice had run out."""
 
@@ -62,6 +70,7 @@ class Released(NamedTuple):
     bundle_count: int
     reason: Notice.Reason.ValueType
     evictor: GroupSpec | None
+    claim: Claim
     drained: list[NodeName]
     drained_by: str
 

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from gcs.core.placement import Slot
+from gcs.core.state.booking import UNBOOKED, Booking
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import GroupPlacement, Held, LoanId
 from gcs.core.state.provisioning import UNREPORTED, ProvisioningStatus
@@ -55,12 +56,18 @@ class Leaver(NamedTuple):
     claim: bool = False
     """It would give up only what its planned move has reserved."""
 
+    def order(self) -> tuple[tuple[float, ...], int]:
+        """The key by which leavers are given."""
+        return self.level, self.cost
+
 
 class Position(NamedTuple):
     """Where a request waits: a queue, and a place in it that lasts while it waits."""
 
     queue: str
     order: tuple[float, ...]
+    claimant: "Group | None" = None
+    """The group, if its team's guarantee may put it before the other queues."""
 
 
 class RequestKind(Enum):
@@ -88,11 +95,17 @@ class PendingRequest(NamedTuple):
     """It has planned a move that costs others their bundles, and would prefer free capacity."""
     reserving: bool = False
     """It has a reservation, and may evict those who have borrowed from it."""
+    quota_version: int = 0
+    """Makes it a new request when its team's quota changes."""
 
     @property
     def overdue(self) -> bool:
         """Whether this is a repair that has run out of time."""
         return self.kind is RequestKind.REPAIR and bool(self.allowed)
+
+    def as_borrower(self) -> "PendingRequest":
+        """The request as it stands in the order for what is beyond its team's guarantee."""
+        return self._replace(position=self.position._replace(claimant=None))
 
     def is_current(self) -> bool:
         """Whether its group still asks for this."""
@@ -142,15 +155,14 @@ class GroupCache:
     """While under notice, the nodes on which its work may still run."""
     lost_node: bool = False
     """Whether its placement still names a node that has died."""
-    size: int = 0
-    """While it is placed and preemptible, the work that its eviction would stop."""
+    booking: Booking = UNBOOKED
     plan_due: bool = False
     """Whether its next attempt, if that fails, is to look for a reservation."""
     planned_version: int = 0
     """Which version of the cluster it last looked at for one."""
     encoded_spec: bytes = b""
-    encoded_demand: tuple[bytes, bytes, float] | None = None
-    """The lasting parts of this request's `GangResourceRequest`, and when its wait began."""
+    encoded_demand: tuple[bytes, bytes, float, tuple[int, ...]] | None = None
+    """The lasting parts of this request's `GangResourceRequest`, its start and its options."""
 
 
 class Group:

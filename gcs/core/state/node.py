@@ -1,7 +1,9 @@
 """A node as the scheduler knows it. Its free capacity is in `placement.Cluster`."""
 
 from gcs_common.model import limits
+from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.quantities import parse_resources
+from gcs_common.model.quotas import MODEL_PREFIX
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.node_pb2 import Node
 
@@ -15,6 +17,9 @@ class NodeInfo:
         self.alive = record.alive
         self.labels = dict(record.labels)
         self.total = dict(parse_resources(record.resources_total, "", limits.RESOURCES_PER_NODE))
+        model = self.labels.get(ACCELERATOR_TYPE)
+        self.model_key = model and MODEL_PREFIX + model
+        """The key of a quota to which its GPUs are charged, if it names their model."""
         self.reachable = reachable
         self.backed_off = False
         self.failures = 0

@@ -15,6 +15,7 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     """Count a node's capacity. A restored one is unreachable until its agent returns."""
     node = state.nodes[record.node_id] = NodeInfo(record, state.clock.now, reachable=not restored)
     state.residents[node] = {}
+    state.accounts.count_node(node, 1)
     if record.instance_id:
         state.instances[record.instance_id] = node
     state.capacity.add_node(node.id, tuple(node.total.items()), node.labels)
@@ -37,6 +38,7 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     if state.instances.get(node.record.instance_id) is node:
         del state.instances[node.record.instance_id]
     state.capacity.remove_node(node.id)
+    state.accounts.count_node(node, -1)
     state.reservations.drop(node)
     state.drained.discard(node)
     state.clock.cancel(node)

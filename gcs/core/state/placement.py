@@ -5,15 +5,11 @@ from typing import TypeAlias
 
 from gcs.core.placement import Slot
 from gcs.core.state.node import NodeInfo
-from gcs_common.model.quantities import GPU, MEMORY, UNIT
 from gcs_common.model.requirements import Bundle, OptionSpec
 
 Held: TypeAlias = list[tuple[Bundle, Slot]]
 LoanId: TypeAlias = tuple[int, int]
 """The sequence and the epoch of a waiting group; see `gcs.v1.Loan`."""
-
-_CPU = 1000 * 2**30 // UNIT
-_WEIGHTS = {GPU: 1000 * _CPU, MEMORY: 1}
 
 
 class GroupPlacement:
@@ -79,13 +75,6 @@ class GroupPlacement:
     def on(self, nodes: Iterable[NodeInfo]) -> list[int]:
         """The indexes of the bundles on some of its nodes."""
         return [index for node in nodes for index in self.nodes[node]]
-
-
-def size_of(held: Held) -> int:
-    """One number for some work, in which a GPU counts as 1,000 CPUs, and a CPU as 1,000 GiB."""
-    return sum(
-        units * _WEIGHTS.get(name, _CPU) for bundle, _ in held for name, units in bundle.resources
-    )
 
 
 def unzip(held: Held) -> tuple[list[Bundle], list[Slot]]:

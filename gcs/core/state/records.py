@@ -45,6 +45,7 @@ def encode_group(group: Group) -> bytes:
             name=spec.name,
             namespace=spec.namespace,
             lease_id=spec.lease_id,
+            owner=spec.owner,
             sequence=spec.sequence,
             create_time=status.create_time,
         ).SerializeToString()
@@ -81,6 +82,7 @@ def decode_group(record: Record) -> Group:
         record.namespace,
         record.lease_id,
         parse_requirements(record),
+        record.owner,
     )
     status = GroupStatus(
         create_time=record.create_time,

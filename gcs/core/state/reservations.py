@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gcs.core.placement import Cluster, Slot
 from gcs.core.placement.node import Footprint
+from gcs.core.state.booking import Charge
 from gcs.core.state.group import Group, Move
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import Held, unzip
@@ -61,9 +62,13 @@ class Reservation:
 class WaitReservation(Reservation):
     """Capacity that is kept for a waiting group. It takes none, since some may still use it."""
 
-    def __init__(self, group: Group, footprints: dict[NodeInfo, Footprint]) -> None:
+    def __init__(self, group: Group, footprints: dict[NodeInfo, Footprint], charge: Charge) -> None:
         super().__init__(footprints, [])
         self.group, self.footprints = group, footprints
+        self.charge = charge
+        """The quota that is kept for it. One that waits for quota keeps that alone, and no node."""
+        self.over_limit = False
+        """Whether it waits for its own team's limit, which is no concern of other teams."""
         self.readiness = Readiness()
 
 

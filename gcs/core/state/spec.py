@@ -16,6 +16,7 @@ class GroupSpec(NamedTuple):
     namespace: str
     lease_id: str
     requirements: Requirements
+    owner: str = ""
 
 
 class Phase(IntEnum):

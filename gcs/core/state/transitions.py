@@ -5,18 +5,21 @@
        │                 ╰────────────────────assign───────────────────╯
        ╰──resume── PAUSED ◀── pause, once it holds nothing      any ──remove──▶ REMOVED
 
-Capacity is charged in `assign` and given back in `_free`, and nowhere else.
+Capacity is taken in `assign` and given back in `_free`, and `_rebook` charges the group's team.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
+from gcs.core.placement import Candidate
 from gcs.core.placement.node import Slot, footprints
 from gcs.core.slicing import for_each
 from gcs.core.state import events, records
+from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason, ReservedSlots
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.placement import GroupPlacement, size_of
+from gcs.core.state.placement import GroupPlacement
 from gcs.core.state.reservations import Reservation, WaitReservation, shortfall
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs_protos.v1.group_pb2 import Notice
@@ -41,6 +44,9 @@ def create(state: ClusterState, spec: GroupSpec) -> None:
 def register(state: ClusterState, group: Group) -> None:
     """List a new or restored group among the live ones."""
     state.groups[group.id] = group
+    account = state.accounts.of(group.spec.namespace, state.clock.now)
+    account.groups[group] = None
+    account.spec_bytes += len(group.spec.requirements.encoded)
     for name, units in group.spec.requirements.amounts:
         if units < state.least_asked.get(name, 0):
             state.least_asked[name] = units
@@ -51,6 +57,9 @@ def register(state: ClusterState, group: Group) -> None:
 def remove(state: ClusterState, group: Group, cause: str) -> None:
     """Free a group's bundles with no notice, and forget it."""
     del state.groups[group.id]
+    account = state.accounts.teams[group.spec.namespace]
+    del account.groups[group]
+    account.spec_bytes -= len(group.spec.requirements.encoded)
     if group.spec.name:
         del state.names[group.spec.namespace, group.spec.name]
     _free(state, group, None)
@@ -135,8 +144,7 @@ def occupy(state: ClusterState, group: Group, placement: GroupPlacement) -> None
             state.residents[node][group] = None
     state.placed.pop(group, None)
     state.placed[group] = None
-    if group.policy.preemptible:
-        _list_preemptible(state, group)
+    _rebook(state, group)
 
 
 def confirm(state: ClusterState, group: Group) -> None:
@@ -189,6 +197,7 @@ def release(
         len(group.held(indexes)),
         reason,
         evictor.spec if evictor else None,
+        _claim_of(state, evictor, status.placement),
         _names(drained),
         drained[0].record.drained_by if drained else "",
     )
@@ -219,7 +228,11 @@ def plan_move(state: ClusterState, group: Group, reason: Reason, proposal: Propo
     group.status.move, group.cache.answered = move, True
     for victim in move.victims:
         victim.cache.evictor = group
+        _rebook(state, victim)
         state.enqueue(victim)
+    if proposal.victims:
+        state.evictors.setdefault(group.policy.priority, {})[group] = None
+    _rebook(state, group)
     _changed(state, group)
     return True
 
@@ -233,8 +246,14 @@ def cancel_move(state: ClusterState, group: Group) -> None:
     state.offer(state.reservations.drop(group))
     for victim in move.victims:
         victim.cache.evictor = None
+        _rebook(state, victim)
         state.offer(victim.nodes)
         state.enqueue(victim)
+    if move.proposal.victims:
+        del state.evictors[priority := group.policy.priority][group]
+        if not state.evictors[priority]:
+            del state.evictors[priority]
+    _rebook(state, group)
     if move.reason == Notice.UPGRADE:
         if now > status.next_upgrade_time + _cooldown(state, _COOLDOWN_DOUBLINGS):
             status.recent_upgrades = 0
@@ -289,11 +308,15 @@ def reserve(
     slots: dict[int, Slot],
     progress_time: float,
 ) -> None:
-    """Keep capacity on some live nodes for a waiting group, in place of what was kept before."""
+    """Keep capacity on some live nodes for a waiting group, or with no slots only quota."""
     bundles = group.options[option_index].bundles
-    needed = footprints((bundles[index], slot) for index, slot in slots.items())
+    wanted = [(bundles[index], slot) for index, slot in slots.items()]
+    whole = Candidate(option_index, group.options[option_index])
+    charge = charge_of(wanted, state.nodes) if slots else least_charge(whole)
     drop_reservation(state, group)
-    reservation = WaitReservation(group, {state.nodes[need.node_id]: need for need in needed})
+    reservation = WaitReservation(
+        group, {state.nodes[need.node_id]: need for need in footprints(wanted)}, charge
+    )
     state.reservations.add(group, reservation)
     group.status.reservation = ReservedSlots(option_index, slots, progress_time)
     state.offer(reservation.nodes)
@@ -312,6 +335,9 @@ def drop_reservation(state: ClusterState, group: Group) -> None:
     if group.status.reservation:
         group.status.reservation = None
         state.offer(state.reservations.drop(group))
+        if state.accounts.with_quota:
+            state.accounts.has_opened = True
+            note_rebooked(state, group)
         _reservation_changed(state, group)
 
 
@@ -390,8 +416,7 @@ def _free(state: ClusterState, group: Group, indexes: Collection[int] | None) ->
         nodes = placement.clear(indexes)
         left = [node for node in nodes if node not in placement.nodes]
         status.phase = Phase.RESCHEDULING
-        if group.policy.preemptible:
-            _list_preemptible(state, group)
+    _rebook(state, group)
     for node in left:
         if node.alive:
             del state.residents[node][group]
@@ -412,28 +437,49 @@ def _vacate(state: ClusterState, group: Group) -> None:
     status.held_seconds += state.clock.now - status.held_since
     status.held_since = 0.0
     del state.placed[group]
-    if group.policy.preemptible:
-        _list_preemptible(state, group)
 
 
-def _list_preemptible(state: ClusterState, group: Group) -> None:
-    """List a preemptible group under the size of what it holds now, if it holds anything."""
-    by_size, cache = state.preemptible.setdefault(group.policy.priority, {}), group.cache
-    if cache.size:
-        del by_size[cache.size][group]
-        if not by_size[cache.size]:
-            del by_size[cache.size]
-    cache.size = size_of(group.held())
-    if cache.size:
-        by_size.setdefault(cache.size, {})[group] = None
-    elif not by_size:
-        del state.preemptible[group.policy.priority]
+def _rebook(state: ClusterState, group: Group) -> None:
+    """Charge a group's team for what it holds now, and for what its planned move will add."""
+    status, old, accounts = group.status, group.cache.booking, state.accounts
+    held = committed = charge_of(group.held(), state.nodes) if status.placement else ()
+    if status.move:
+        proposal = status.move.proposal
+        bundles = group.options[proposal.option_index].bundles
+        added = [(bundles[index], slot) for index, slot in proposal.slots.items()]
+        after = Counter(dict(held)) + Counter(dict(charge_of(added, state.nodes)))
+        after -= Counter(dict(charge_of(group.held(group.replaced_by(proposal)), state.nodes)))
+        committed = tuple((after | Counter(dict(held))).items())
+    new = Booking(held, committed, group.cache.evictor is not None) if committed else UNBOOKED
+    group.cache.booking = new
+    for booking, sign in ((old, -1), (new, 1)):
+        if booking.committed:
+            accounts.book(group, booking, sign, state.clock.now)
+    if held != old.held:
+        state.changes.owners[group.spec.namespace, group.spec.owner] = None
+    if accounts.with_quota:
+        note_rebooked(state, group, made_room=bool(old.committed))
+
+
+def note_rebooked(state: ClusterState, group: Group, *, made_room: bool = True) -> None:
+    """Have the groups that wait for quota see a change in a team's account."""
+    account = state.accounts.teams[group.spec.namespace]
+    state.rebooked[account] = made_room or state.rebooked.get(account, False)
 
 
 def _send(state: ClusterState, group: Group, nodes: Iterable[NodeInfo]) -> None:
     for node in nodes:
         if node.alive:
             state.changes.assignments.append(records.assignment(group, node))
+
+
+def _claim_of(state: ClusterState, evictor: Group | None, victim: GroupPlacement) -> events.Claim:
+    if evictor and evictor.loan_id in victim.loans:
+        return events.Claim.LOAN
+    is_rival = evictor and evictor.status.placement and victim.missing
+    return (
+        events.Claim.GUARANTEE if state.accounts.with_quota and not is_rival else events.Claim.ORDER
+    )
 
 
 def _cooldown(state: ClusterState, recent_upgrades: int) -> float:

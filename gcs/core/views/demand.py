@@ -10,6 +10,7 @@ from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest, RequestKind
 from gcs.core.state.placement import GroupPlacement
 from gcs.core.state.records import reservation_of
+from gcs.core.views.quota import Purchasable, Purchases
 from gcs_common.model.requirements import Requirements
 from gcs_protos.v1.demand_pb2 import GangResourceRequest, MissingBundles
 
@@ -23,15 +24,18 @@ class DemandView:
 
     def encode(self, requests: Iterable[PendingRequest], now: float) -> list[bytes]:
         """A serialized `GangResourceRequest` for each."""
-        encoded = []
+        encoded, purchases = [], Purchases(self._state) if self._state.accounts.with_quota else None
         for pending in requests:
             cache, infeasible = pending.group.cache, pending.group.status.infeasible
             cache.encoded_demand = cache.encoded_demand or self._encode_lasting(pending)
-            request, options, since = cache.encoded_demand
+            request, options, since, allowed = cache.encoded_demand
+            request += _encode_allowed(allowed, purchases and purchases.of(pending))
             encoded.append(request + _encode_status(now - since, infeasible) + options)
         return encoded
 
-    def _encode_lasting(self, pending: PendingRequest) -> tuple[bytes, bytes, float]:
+    def _encode_lasting(
+        self, pending: PendingRequest
+    ) -> tuple[bytes, bytes, float, tuple[int, ...]]:
         group = pending.group
         placement, requirements = group.status.placement, group.spec.requirements
         request = GangResourceRequest(placement_group_id=group.id, name=group.spec.name)
@@ -59,8 +63,8 @@ class DemandView:
         if (options := self._options.get(requirements)) is None:
             listed = GangResourceRequest(options=[o.to_proto() for o in requirements.options])
             options = self._options[requirements] = listed.SerializeToString()
-        usual = _encode_usual(group.policy.priority, allowed, group.spec.namespace, pending.moving)
-        return usual + request.SerializeToString(), options, since
+        usual = _encode_usual(group.policy.priority, group.spec.namespace, pending.moving)
+        return usual + request.SerializeToString(), options, since, allowed
 
     def _missing(self, placement: GroupPlacement, fixed: tuple[Slot | None, ...]) -> MissingBundles:
         cluster, option = self._state.capacity, placement.option
@@ -74,15 +78,26 @@ class DemandView:
 
 
 @lru_cache(maxsize=256)
-def _encode_usual(priority: int, allowed: tuple[int, ...], namespace: str, claimed: bool) -> bytes:
+def _encode_usual(priority: int, namespace: str, claimed: bool) -> bytes:
     """What many groups have in common. A later part may override the kind."""
     return GangResourceRequest(
         kind=GangResourceRequest.NEW,
         priority=priority,
-        allowed_options=allowed,
         namespace=namespace,
         claimed=claimed,
     ).SerializeToString()
+
+
+@lru_cache(maxsize=256)
+def _encode_allowed(allowed: tuple[int, ...], quota: Purchasable | None) -> bytes:
+    request = GangResourceRequest(
+        allowed_options=[i for i in allowed if not quota or i in quota.allowed]
+    )
+    if quota:
+        request.over_quota = len(request.allowed_options) < len(allowed)
+        request.new_nodes_only = quota.new_nodes_only
+        request.barred_models.extend(quota.barred_models)
+    return request.SerializeToString()
 
 
 @lru_cache(maxsize=16)

@@ -17,6 +17,7 @@ from gcs.core.state.candidates import whole_options
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
 from gcs.core.state.spec import Phase
+from gcs.core.views.quota import quota_reasons
 from gcs.core.views.verdicts import judge
 from gcs_protos.v1.explanation_pb2 import Explanation, OptionExplanation
 from gcs_protos.v1.group_pb2 import Notice
@@ -31,6 +32,7 @@ _NAMED = 5
 _AHEAD_SCANNED = 1000
 
 _FITS_NOW, _UNDECIDED = OptionExplanation.FITS_NOW, OptionExplanation.UNDECIDED
+_FITS_LATER, _OVER_QUOTA = OptionExplanation.FITS_LATER, OptionExplanation.OVER_QUOTA
 _STOPPING = {
     Notice.UPGRADE: "to move to a better option",
     Notice.DRAIN: "because a node is being drained",
@@ -109,7 +111,7 @@ class Explainer:
 
     def _tell_place(self) -> None:
         told, namespace = self._told, self._group.spec.namespace
-        told.queued, told.ahead_count = True, self._queue.count_before(self._request.position)
+        told.queued, told.ahead_count = True, self._queue.place_of(self._request)
         requests = islice(self._queue, min(told.ahead_count, _AHEAD_SCANNED))
         visible = (r.group for r in requests if r.group.spec.namespace == namespace)
         told.ahead.extend(other.spec.name or other.id for other in islice(visible, _NAMED))
@@ -140,8 +142,27 @@ class Explainer:
         return told
 
     def _judge(self, told: OptionExplanation, candidate: Candidate) -> None:
-        widest = self._policy.admit(self._request, candidate)[-1]
-        if owners := judge(self._state, widest, told, self._budget):
+        forms, owners = self._policy.admit(self._request, candidate), list[Group]()
+        for form in forms or [candidate]:
+            judged = OptionExplanation()
+            owners = judge(self._state, form, judged, self._budget)
+            if judged.verdict == _FITS_NOW:
+                break
+        if forms and forms[-1].option is not candidate.option and judged.verdict != _FITS_NOW:
+            # Quota has narrowed the selectors, which says nothing of what the nodes could hold.
+            judged.Clear()
+            owners = judge(
+                self._state, forms[-1]._replace(option=candidate.option), judged, self._budget
+            )
+            judged.verdict = _OVER_QUOTA if judged.verdict == _FITS_NOW else judged.verdict
+        told.MergeFrom(judged)
+        if told.verdict != OptionExplanation.INFEASIBLE and not (
+            forms and told.verdict == _FITS_NOW
+        ):
+            reasons = quota_reasons(self._state, self._policy, self._request, candidate)
+            told.verdict = _OVER_QUOTA if reasons or not forms else told.verdict
+            told.notes.extend(f"{reason[0].upper()}{reason[1:]}." for reason in reasons)
+        if owners:
             told.notes.append(f"It would fit, but capacity is held for {self._list(owners)}.")
 
     def _summarize(self) -> str:
@@ -174,6 +195,9 @@ class Explainer:
             return "an option fits, and its turn is yet to come"
         if _UNDECIDED in verdicts:
             return "the search for a placement is undecided"
+        if _OVER_QUOTA in verdicts:
+            rest = ", and no other fits until capacity is freed" * (_FITS_LATER in verdicts)
+            return f"quota does not allow {'some options' if rest else 'it'}{rest}"
         return "no option fits until capacity is freed"
 
     def _describe_move(self) -> list[str]:
@@ -208,7 +232,7 @@ class Explainer:
         if reservation := state.reservations.waiting.get(group):
             told.reserved_node_ids.extend(node.id for node in reservation.nodes)
             kept_off = "later groups" if reservation.readiness.exclusive else "lower priorities"
-            nodes = _count(len(reservation.nodes), "node")
+            nodes = _count(len(reservation.nodes), "node") if reservation.nodes else "quota"
             sentences.append(f"It has a reservation on {nodes}, which keeps out {kept_off}.")
             blockers = forecast.blockers(reservation)
             usable = all(node.usable for node in reservation.nodes)

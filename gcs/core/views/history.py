@@ -86,7 +86,11 @@ def _why_released(group: GroupSpec, event: events.Released) -> str:
         by = event.drained_by and f" by {event.drained_by}"
         return f"{_nodes(event.drained)} {'was' if len(event.drained) == 1 else 'were'} drained{by}"
     if event.reason == Notice.EVICTION and event.evictor:
-        return f"evicted by {_name(event.evictor, group)}"
+        team, evictor = event.evictor.namespace, _name(event.evictor, group)
+        if event.claim is events.Claim.GUARANTEE and team != group.namespace:
+            return f"evicted by the team {team}, which reclaimed its guarantee"
+        lent = ", whose reserved capacity it had borrowed" * (event.claim is events.Claim.LOAN)
+        return f"evicted by {evictor}{lent}"
     return _RELEASED_FOR.get(event.reason, "it had to move")
 
 

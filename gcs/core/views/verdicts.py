@@ -6,6 +6,7 @@ from gcs.core.slicing import SEARCH_STEPS, UNFINISHED, Budget, Sliced
 from gcs.core.state.candidates import whole_options
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest
+from gcs.core.views.quota import quota_reasons
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
 
 _STEPS = 8_000
@@ -61,9 +62,11 @@ def passed_over(
             reasons.append("its fallback_after had not passed")
         elif candidate.option_index in undecided:
             reasons.append("the search ran out of steps")
+        elif quota := quota_reasons(state, policy, request, candidate):
+            reasons.append(quota[0])
         else:
-            widest = policy.admit(request, candidate)[-1]
-            reasons.append(widest.diagnose(state.capacity).nearest_miss)
+            widest = policy.admit(request, candidate)[-1:] or [candidate]
+            reasons.append(widest[0].diagnose(state.capacity).nearest_miss)
         if budget.spend(SEARCH_STEPS + len(state.nodes) // _DIAGNOSED_NODES_PER_STEP):
             yield
     return tuple(reasons)

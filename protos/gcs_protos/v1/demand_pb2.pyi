@@ -133,6 +133,9 @@ class GangResourceRequest(google.protobuf.message.Message):
     CLAIMED_FIELD_NUMBER: builtins.int
     RESERVATION_FIELD_NUMBER: builtins.int
     LAPSED_RESERVATIONS_FIELD_NUMBER: builtins.int
+    OVER_QUOTA_FIELD_NUMBER: builtins.int
+    NEW_NODES_ONLY_FIELD_NUMBER: builtins.int
+    BARRED_MODELS_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """The waiting group."""
     kind: Global___GangResourceRequest.Kind.ValueType
@@ -155,6 +158,12 @@ class GangResourceRequest(google.protobuf.message.Message):
     """It has claimed a placement, and waits only for work there to stop. It needs no new node."""
     lapsed_reservations: builtins.int
     """How many of its reservations have lapsed. If any has, it is stuck."""
+    over_quota: builtins.bool
+    """Quota rules out some options that its patience allows, counting the team's groups before it.
+    They are left out of allowed_options, which may then be empty.
+    """
+    new_nodes_only: builtins.bool
+    """What is free on the present nodes is guaranteed to other teams, so only new nodes can help."""
     @property
     def options(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Always the group's whole scheduling_strategy."""
@@ -175,6 +184,10 @@ class GangResourceRequest(google.protobuf.message.Message):
     def reservation(self) -> gcs_protos.v1.group_pb2.Reservation:
         """Present while capacity on the present nodes is kept for it. New nodes may still be sooner."""
 
+    @property
+    def barred_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Values of "ray.io/accelerator-type" of which its team's limit leaves too little for it."""
+
     def __init__(
         self,
         *,
@@ -194,9 +207,12 @@ class GangResourceRequest(google.protobuf.message.Message):
         claimed: builtins.bool = ...,
         reservation: gcs_protos.v1.group_pb2.Reservation | None = ...,
         lapsed_reservations: builtins.int = ...,
+        over_quota: builtins.bool = ...,
+        new_nodes_only: builtins.bool = ...,
+        barred_models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "missing", b"missing", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "lapsed_reservations", b"lapsed_reservations", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "options", b"options", "placement_group_id", b"placement_group_id", "priority", b"priority", "reservation", b"reservation", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "barred_models", b"barred_models", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "lapsed_reservations", b"lapsed_reservations", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "new_nodes_only", b"new_nodes_only", "options", b"options", "over_quota", b"over_quota", "placement_group_id", b"placement_group_id", "priority", b"priority", "reservation", b"reservation", "waiting_seconds", b"waiting_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___GangResourceRequest: typing_extensions.TypeAlias = GangResourceRequest

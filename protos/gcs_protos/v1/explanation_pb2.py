@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgcs_protos/v1/explanation.proto\x12\x06gcs.v1\"\xb7\x03\n\x11OptionExplanation\x12\x14\n\x0coption_index\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x32\n\x07verdict\x18\x03 \x01(\x0e\x32!.gcs.v1.OptionExplanation.Verdict\x12\x44\n\x0erejected_nodes\x18\x04 \x03(\x0b\x32,.gcs.v1.OptionExplanation.RejectedNodesEntry\x12\x14\n\x0cnearest_miss\x18\x05 \x01(\t\x12\x13\n\x0bsuggestions\x18\x06 \x03(\t\x12\x12\n\nallowed_in\x18\x07 \x01(\x01\x12\x13\n\x0bpassed_over\x18\x08 \x01(\t\x12\r\n\x05notes\x18\t \x03(\t\x1a\x34\n\x12RejectedNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"k\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\n\n\x06\x41\x43TIVE\x10\x01\x12\x0c\n\x08\x46ITS_NOW\x10\x02\x12\x0e\n\nFITS_LATER\x10\x03\x12\x0e\n\nINFEASIBLE\x10\x04\x12\r\n\tUNDECIDED\x10\x05\"\x88\x02\n\x0b\x45xplanation\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12*\n\x07options\x18\x02 \x03(\x0b\x32\x19.gcs.v1.OptionExplanation\x12\x13\n\x0b\x61head_count\x18\x03 \x01(\r\x12\r\n\x05\x61head\x18\x04 \x03(\t\x12\x0e\n\x06queued\x18\x05 \x01(\x08\x12\x19\n\x11reserved_node_ids\x18\x06 \x03(\t\x12\x18\n\x10in_the_way_count\x18\x07 \x01(\r\x12\x12\n\nin_the_way\x18\x08 \x03(\t\x12\x1c\n\x0flatest_start_in\x18\t \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05notes\x18\n \x03(\tB\x12\n\x10_latest_start_inB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgcs_protos/v1/explanation.proto\x12\x06gcs.v1\"\xc7\x03\n\x11OptionExplanation\x12\x14\n\x0coption_index\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x32\n\x07verdict\x18\x03 \x01(\x0e\x32!.gcs.v1.OptionExplanation.Verdict\x12\x44\n\x0erejected_nodes\x18\x04 \x03(\x0b\x32,.gcs.v1.OptionExplanation.RejectedNodesEntry\x12\x14\n\x0cnearest_miss\x18\x05 \x01(\t\x12\x13\n\x0bsuggestions\x18\x06 \x03(\t\x12\x12\n\nallowed_in\x18\x07 \x01(\x01\x12\x13\n\x0bpassed_over\x18\x08 \x01(\t\x12\r\n\x05notes\x18\t \x03(\t\x1a\x34\n\x12RejectedNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"{\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\n\n\x06\x41\x43TIVE\x10\x01\x12\x0c\n\x08\x46ITS_NOW\x10\x02\x12\x0e\n\nFITS_LATER\x10\x03\x12\x0e\n\nINFEASIBLE\x10\x04\x12\r\n\tUNDECIDED\x10\x05\x12\x0e\n\nOVER_QUOTA\x10\x06\"\x88\x02\n\x0b\x45xplanation\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12*\n\x07options\x18\x02 \x03(\x0b\x32\x19.gcs.v1.OptionExplanation\x12\x13\n\x0b\x61head_count\x18\x03 \x01(\r\x12\r\n\x05\x61head\x18\x04 \x03(\t\x12\x0e\n\x06queued\x18\x05 \x01(\x08\x12\x19\n\x11reserved_node_ids\x18\x06 \x03(\t\x12\x18\n\x10in_the_way_count\x18\x07 \x01(\r\x12\x12\n\nin_the_way\x18\x08 \x03(\t\x12\x1c\n\x0flatest_start_in\x18\t \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05notes\x18\n \x03(\tB\x12\n\x10_latest_start_inB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPTIONEXPLANATION_REJECTEDNODESENTRY']._loaded_options = None
   _globals['_OPTIONEXPLANATION_REJECTEDNODESENTRY']._serialized_options = b'8\001'
   _globals['_OPTIONEXPLANATION']._serialized_start=44
-  _globals['_OPTIONEXPLANATION']._serialized_end=483
+  _globals['_OPTIONEXPLANATION']._serialized_end=499
   _globals['_OPTIONEXPLANATION_REJECTEDNODESENTRY']._serialized_start=322
   _globals['_OPTIONEXPLANATION_REJECTEDNODESENTRY']._serialized_end=374
   _globals['_OPTIONEXPLANATION_VERDICT']._serialized_start=376
-  _globals['_OPTIONEXPLANATION_VERDICT']._serialized_end=483
-  _globals['_EXPLANATION']._serialized_start=486
-  _globals['_EXPLANATION']._serialized_end=750
+  _globals['_OPTIONEXPLANATION_VERDICT']._serialized_end=499
+  _globals['_EXPLANATION']._serialized_start=502
+  _globals['_EXPLANATION']._serialized_end=766
 # @@protoc_insertion_point(module_scope)

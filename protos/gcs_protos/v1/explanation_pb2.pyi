@@ -43,6 +43,8 @@ class OptionExplanation(google.protobuf.message.Message):
         """It fits no set of the present nodes."""
         UNDECIDED: OptionExplanation._Verdict.ValueType  # 5
         """The search ran out of steps."""
+        OVER_QUOTA: OptionExplanation._Verdict.ValueType  # 6
+        """Quota keeps it out. The notes say which, and what would change that."""
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
         """Whether an option can be had."""
@@ -59,6 +61,8 @@ class OptionExplanation(google.protobuf.message.Message):
     """It fits no set of the present nodes."""
     UNDECIDED: OptionExplanation.Verdict.ValueType  # 5
     """The search ran out of steps."""
+    OVER_QUOTA: OptionExplanation.Verdict.ValueType  # 6
+    """Quota keeps it out. The notes say which, and what would change that."""
 
     @typing.final
     class RejectedNodesEntry(google.protobuf.message.Message):

@@ -392,6 +392,7 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     LOANS_FIELD_NUMBER: builtins.int
     HELD_SECONDS_FIELD_NUMBER: builtins.int
     HELD_SINCE_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """Chosen by the daemon and never reused."""
     name: builtins.str
@@ -444,6 +445,8 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     """How long its earlier placements lasted, in sum. This counts against time_limit."""
     held_since: builtins.float
     """When the present placement began; a repair does not change it. 0 whenever bundles is empty."""
+    owner: builtins.str
+    """The name of the token that created it. Empty for a group that version 0.1.0 created."""
     @property
     def scheduling_strategy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Requirements only: the options, best first, with inherited fields filled in. Scheduling
@@ -531,9 +534,10 @@ class PlacementGroupTableData(google.protobuf.message.Message):
         loans: collections.abc.Iterable[Global___Loan] | None = ...,
         held_seconds: builtins.float = ...,
         held_since: builtins.float = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___PlacementGroupTableData: typing_extensions.TypeAlias = PlacementGroupTableData

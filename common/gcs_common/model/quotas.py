@@ -1,0 +1,94 @@
+"""A team's quota, validated and made exact. Client and daemon both parse with this."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gcs_common.model import labels, limits
+from gcs_common.model.errors import InvalidArgument
+from gcs_common.model.quantities import GPU, canonical_name, to_amount, to_units
+from gcs_common.model.requirements import parse_namespace
+from gcs_protos.v1.quota_pb2 import Quota
+
+MODEL_PREFIX = f"{GPU}:"
+_WEIGHTS = (1e-6, 1e6)
+_UNITS = limits.UNITS * limits.NODES
+
+
+class TeamQuota(NamedTuple):
+    """See `gcs.v1.Quota`. Amounts are in units, and the guarantee of "GPU" includes its models'."""
+
+    namespace: str
+    guarantee: Mapping[str, int] = {}
+    limit: Mapping[str, int] = {}
+    owner_limit: Mapping[str, int] = {}
+    weight: float = 1.0
+    max_priority: int | None = None
+    max_time_limit: float | None = None
+
+    def to_proto(self) -> Quota:
+        """The quota in its wire form."""
+        fields = self._asdict()
+        for name in ("guarantee", "limit", "owner_limit"):
+            fields[name] = {key: to_amount(key, units) for key, units in fields[name].items()}
+        return Quota(**fields)
+
+
+def is_model(key: str) -> bool:
+    """Whether a key of a quota names a GPU model."""
+    return key.startswith(MODEL_PREFIX)
+
+
+def parse_quota(given: Quota, prefix: str = "") -> TeamQuota:
+    """Validate a quota. Errors name its fields after `prefix`."""
+    guarantee, limit, owner_limit = (
+        _parse_amounts(getattr(given, name), f"{prefix}{name}")
+        for name in ("guarantee", "limit", "owner_limit")
+    )
+    by_model = sum(units for key, units in guarantee.items() if is_model(key))
+    if by_model > guarantee.get(GPU, by_model):
+        raise InvalidArgument(
+            f"{prefix}guarantee: its models add up to {to_amount(GPU, by_model):g}, which is above "
+            f"its {GPU} of {to_amount(GPU, guarantee[GPU]):g}. {GPU} counts every model"
+        )
+    for key, units in ({GPU: by_model} | guarantee).items():
+        if units > limit.get(key, units):
+            raise InvalidArgument(
+                f"{prefix}guarantee: {key} is {to_amount(key, units):g}, which is above its limit "
+                f"of {to_amount(key, limit[key]):g}"
+            )
+    weight = given.weight if given.HasField("weight") else 1.0
+    if not _WEIGHTS[0] <= weight <= _WEIGHTS[1]:
+        raise InvalidArgument(f"{prefix}weight: is {weight:g}, must be from 0.000001 to 1,000,000")
+    max_time_limit = given.max_time_limit if given.HasField("max_time_limit") else None
+    if max_time_limit is not None and not limits.check_seconds(
+        max_time_limit, f"{prefix}max_time_limit"
+    ):
+        raise InvalidArgument(f"{prefix}max_time_limit: must be above 0; leave it out for none")
+    return TeamQuota(
+        parse_namespace(given.namespace),
+        {key: units for key, units in guarantee.items() if units},
+        limit,
+        owner_limit,
+        weight,
+        given.max_priority if given.HasField("max_priority") else None,
+        max_time_limit,
+    )
+
+
+def _parse_amounts(amounts: Mapping[str, float], place: str) -> dict[str, int]:
+    limits.check_count(len(amounts), limits.RESOURCES_PER_BUNDLE, "keys", place)
+    parsed: dict[str, int] = {}
+    for given, amount in amounts.items():
+        key = canonical_name(limits.check_name(given, f"{place}: a key").strip())
+        name, colon, model = key.partition(":")
+        if colon and canonical_name(name.strip()) == GPU:
+            key = MODEL_PREFIX + labels.check_value(model.strip(), f"{place}: {given}")
+        if not key:
+            raise InvalidArgument(f"{place}: a key is empty")
+        if key in parsed:
+            raise InvalidArgument(f"{place}: {key} is given twice")
+        if not (math.isfinite(amount) and 0 <= amount <= to_amount(key, _UNITS)):
+            raise InvalidArgument(f"{place}: {key} is {amount:g}, must be 0 or more, and finite")
+        parsed[key] = to_units(key, amount)
+    return dict(sorted(parsed.items()))

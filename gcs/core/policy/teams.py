@@ -1,0 +1,242 @@
+"""The policy for teams that share a cluster. While no quota is set, all groups are one team.
+
+Each team has a queue, in which `PriorityPolicy` holds. Between teams, work within its guarantee
+goes first, and the rest by recent use.
+"""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from gcs.core.placement import Candidate, Slot
+from gcs.core.policy import backfill, reclaim
+from gcs.core.policy.allowance import Allowance
+from gcs.core.policy.departures import Departures
+from gcs.core.policy.interface import Eviction
+from gcs.core.policy.preemption import is_rival
+from gcs.core.policy.priority import PriorityPolicy
+from gcs.core.state.accounts import Account
+from gcs.core.state.booking import Charge, charge_of
+from gcs.core.state.candidates import candidates_of, replaced_for
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, Leaver, PendingRequest, Position, Proposal, RequestKind
+from gcs.core.state.placement import LoanId
+from gcs.core.state.preemptibles import Preemptibles
+from gcs.core.state.reservations import WaitReservation
+
+_OWED, _SHARED = range(2)
+
+
+class TeamPolicy(PriorityPolicy):
+    """Admits by quota, orders by guarantee and fair share, and reclaims what was borrowed."""
+
+    def __init__(self, state: ClusterState) -> None:
+        super().__init__(state)
+        self._accounts = state.accounts
+
+    def position(self, group: Group, kind: RequestKind = RequestKind.NEW) -> Position:
+        position = super().position(group, kind)
+        if not self._accounts.with_quota:
+            return position
+        claimant = None if kind is RequestKind.UPGRADE else group
+        return Position(group.spec.namespace, position.order, claimant)
+
+    def sort_key(self, position: Position) -> tuple[float, ...]:
+        if not position.queue:
+            return position.order
+        now, claimant = self._state.clock.now, position.claimant
+        account = self._accounts.of(position.queue, now)
+        if claimant and self.is_owed(claimant):
+            return _OWED, claimant.spec.sequence
+        if not position.order and account.guarantee:
+            return (_OWED,)  # A scan has yet to find out what this queue holds.
+        _, is_upgrade, sequence, *_ = position.order or (0, False, 0)
+        return _SHARED + is_upgrade, *self._accounts.share(account, now), sequence
+
+    def outranks(self, group: Group, other: Group) -> bool:
+        return not self._are_teammates(group, other) or super().outranks(group, other)
+
+    def is_owed(self, group: Group) -> bool:
+        if not (self._accounts.with_quota and (account := self._account(group)).guarantee):
+            return False
+        if (request := group.cache.request) is None or request.kind is RequestKind.UPGRADE:
+            return account.covers(group.cache.booking.held, account.staying)
+        key = group if group.cache.booking.committed else (group.options, request.allowed)
+        if group.status.placement or (owed := account.owed.get(key)) is None:
+            owed = account.owed[key] = any(
+                self._allowance(request, candidate).within_guarantee(candidate)
+                for candidate in candidates_of(self._state, request)
+            )
+        return owed
+
+    def admit(
+        self, request: PendingRequest, candidate: Candidate, *, evicting: bool = False
+    ) -> list[Candidate]:
+        if not self._accounts.with_quota:
+            return super().admit(request, candidate, evicting=evicting)
+        owed, borrowing = self._forms(request, candidate, evicting)
+        return owed + [form for form in borrowing if form not in owed]
+
+    def loans(self, request: PendingRequest, proposal: Proposal) -> tuple[LoanId, ...]:
+        if self._accounts.with_quota and self._state.reservations.waiting:
+            charge, allowance = self._check(
+                request, proposal.option_index, proposal.slots, proposal.victims
+            )
+            if allowance.is_covered(charge):
+                return ()
+            request = request.as_borrower()
+        return super().loans(request, proposal)
+
+    def allows(self, request: PendingRequest, proposal: Proposal) -> bool:
+        if not self._accounts.with_quota:
+            return True
+        group, victims = request.group, proposal.victims
+        charge, allowance = self._check(request, proposal.option_index, proposal.slots, victims)
+        others = [
+            v for v in victims if not (self._are_teammates(group, v) or is_rival(self, request, v))
+        ]
+        all_lent = all(backfill.has_borrowed(self._state, other, group) for other in others)
+        return (
+            allowance.fits(charge)
+            and (all_lent or allowance.is_covered(charge))
+            and reclaim.spares_guarantees(self._accounts, group, others)
+        )
+
+    def could_evict(self, group: Group, victim: Group) -> bool:
+        if self._are_teammates(group, victim):
+            return super().could_evict(group, victim)
+        is_lent = backfill.has_borrowed(self._state, victim, group)
+        return is_lent and reclaim.is_borrower(self._accounts, group, victim)
+
+    def may_evict(self, group: Group, victim: Group) -> bool:
+        if self._are_teammates(group, victim):
+            return super().may_evict(group, victim)
+        return reclaim.may_take(self._state, group, victim) and (
+            backfill.has_borrowed(self._state, victim, group) or self.may_reclaim(group)
+        )
+
+    def may_evict_any(self, group: Group) -> bool:
+        return super().may_evict_any(group) or self.may_reclaim(group)
+
+    def may_reclaim(self, group: Group) -> bool:
+        if not (self._accounts.with_quota and (request := group.cache.request)):
+            return False
+        account = self._account(group)
+        if not account.guarantee or request.kind is RequestKind.UPGRADE:
+            return False
+        if self.is_owed(group) or not account.preemptibles.has_any_below(group.policy.priority):
+            return self.is_owed(group)
+        lower = account.preemptibles.held_below(group.policy.priority)
+        return any(
+            self._allowance(request, candidate, less=lower).within_guarantee(candidate)
+            for candidate in candidates_of(self._state, request)
+        )
+
+    def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
+        """Reclaim; or else evict teammates and borrowers; or else both, to get within guarantee."""
+        if not self._accounts.with_quota:
+            yield from super().evictions(request, candidates)
+            return
+        group, state = request.group, self._state
+
+        def permits(leavers: list[Leaver]) -> bool:
+            others = [x.group for x in leavers if not self._are_teammates(group, x.group)]
+            return reclaim.spares_guarantees(self._accounts, group, others)
+
+        def forms(which: int, gone: list[Group]) -> list[Candidate]:
+            return [f for c in candidates for f in self._forms(request, c, True, gone)[which]]
+
+        teammates = partial(self.victims, group)
+        anyone = partial(reclaim.merge, partial(reclaim.borrowers, state, group), teammates)
+        if self.is_owed(group):
+            yield Eviction(forms(_OWED, []), anyone, permits)
+        if not super().may_evict_any(group):
+            return
+        lower = [x for x in teammates() if not x.claim]
+        gone, shed = [x.group for x in lower], partial(self._shed, request, lower)
+        lent = partial(reclaim.borrowers_from, state, group)
+        yield Eviction(forms(_SHARED, gone), partial(reclaim.merge, lent, teammates), permits, shed)
+        if gone and self._account(group).guarantee:
+            yield Eviction(forms(_OWED, gone), anyone, permits, shed)
+
+    def _forms(
+        self,
+        request: PendingRequest,
+        candidate: Candidate,
+        evicting: bool,
+        gone: Collection[Group] = (),
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """A candidate's forms that keep within the team's guarantee, and those that need not."""
+        state, borrower = self._state, request.as_borrower()
+        delay = state.settings.max_grace_period * evicting
+        binds = backfill.outlasted(state, self, borrower, delay)
+        narrowed = self._allowance(request, candidate, gone=gone, kept=binds).narrow(candidate)
+        borrowing = backfill.around(request, narrowed, binds, evicting) if narrowed else []
+        if not (request.position.claimant and self._account(request.group).guarantee):
+            return [], borrowing
+        binds = [r for r in binds if self._binds_when_owed(r, request.group)]
+        allowance = self._allowance(request, candidate, gone=gone, kept=binds)
+        narrowed = allowance.narrow(candidate) if state.reservations.waiting else narrowed
+        owed = narrowed and allowance.within_guarantee(narrowed)
+        # It borrows nothing in this form, since the end of a loan may not cut into a guarantee.
+        return backfill.around(request, owed, binds, False)[:1] if owed else [], borrowing
+
+    def _binds_when_owed(self, reservation: WaitReservation, group: Group) -> bool:
+        """Another team's reservation holds against a guarantee only if it is within its own."""
+        if self._are_teammates(waiting := reservation.group, group):
+            return True
+        is_earlier = waiting.spec.sequence < group.spec.sequence and self.is_owed(waiting)
+        return is_earlier and Allowance(self._state, waiting).is_covered(reservation.charge)
+
+    def _shed(
+        self, request: PendingRequest, lower: list[Leaver], found: Departures
+    ) -> Departures | None:
+        """Add the fewest teammates whose quota a placement needs, besides those in its way."""
+
+        def is_allowed(more: list[Leaver]) -> bool:
+            victims = tuple(x.group for x in (*found.leavers, *more) if not x.claim)
+            return self.allows(
+                request, Proposal(found.candidate.option_index, found.slots, (), victims)
+            )
+
+        upcoming, more = (x for x in lower if x not in found.leavers), list[Leaver]()
+        while not is_allowed(more):
+            if not (batch := list(islice(upcoming, max(1, len(more))))):
+                return None
+            more += batch
+        for leaver in more[::-1]:
+            if is_allowed(fewer := [other for other in more if other is not leaver]):
+                more = fewer
+        return found._replace(leavers=found.leavers + more)
+
+    def _check(
+        self,
+        request: PendingRequest,
+        option_index: int,
+        slots: dict[int, Slot],
+        victims: tuple[Group, ...],
+    ) -> tuple[Charge, Allowance]:
+        group, state = request.group, self._state
+        bundles = group.options[option_index].bundles
+        charge = charge_of(((bundles[index], slot) for index, slot in slots.items()), state.nodes)
+        gone = [victim for victim in victims if self._are_teammates(group, victim)]
+        replaced = group.replaced_by(Proposal(option_index, slots))
+        return charge, Allowance(state, group, replaced, gone=gone)
+
+    def _allowance(
+        self, request: PendingRequest, candidate: Candidate, **changes: Any
+    ) -> Allowance:
+        return Allowance(
+            self._state, request.group, replaced_for(request.group, candidate), **changes
+        )
+
+    def _preemptibles(self, group: Group) -> Preemptibles:
+        accounts = self._accounts
+        return self._account(group).preemptibles if accounts.with_quota else accounts.preemptibles
+
+    def _are_teammates(self, group: Group, other: Group) -> bool:
+        return not self._accounts.with_quota or group.spec.namespace == other.spec.namespace
+
+    def _account(self, group: Group) -> Account:
+        return self._accounts.of(group.spec.namespace, self._state.clock.now)

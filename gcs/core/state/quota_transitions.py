@@ -1,0 +1,102 @@
+"""Sets and removes quotas, and holds new groups to them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from gcs.core.state import transitions
+from gcs.core.state.accounts import Account
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.spec import GroupSpec
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument, quote
+from gcs_common.model.quotas import TeamQuota
+from gcs_common.model.requirements import Requirements
+
+
+def set_quotas(state: ClusterState, quotas: Iterable[TeamQuota], removed: Iterable[str]) -> None:
+    """Change some quotas. Whatever runs goes on, even above a lower limit."""
+    accounts, now, had_any = state.accounts, state.clock.now, bool(state.accounts.with_quota)
+    changed: list[Account] = []
+    for namespace in removed:
+        changed.append(account := accounts.of(namespace, now))
+        account.quota, account.guarantee = TeamQuota(namespace), {}
+        accounts.with_quota.pop(account, None)
+    for quota in quotas:
+        changed.append(account := accounts.of(quota.namespace, now))
+        account.quota, accounts.with_quota[account] = quota, None
+    if had_any != bool(accounts.with_quota):
+        changed = list(accounts.teams.values())
+    accounts.rebuild(changed)
+    accounts.share_out()
+    state.rebooked[None] = True
+    state.unstored_changes += 1
+    for account in changed:
+        account.version += 1
+        for group in account.groups:
+            # A planned move was allowed under the old quota, and is planned again if it still is.
+            if group.status.move and _is_over_limit(account, group.spec.owner):
+                transitions.cancel_move(state, group)
+            if group.cache.request:
+                transitions.drop_reservation(state, group)
+                state.enqueue(group)
+
+
+def hold_to_quota(state: ClusterState, specs: Sequence[GroupSpec]) -> list[GroupSpec]:
+    """Refuse new groups that their teams may not have, and give the rest their time limits."""
+    counts, sizes = Counter[str](), Counter[str]()
+    for spec in specs:
+        counts[spec.namespace] += 1
+        sizes[spec.namespace] += len(spec.requirements.encoded)
+    for namespace, count in counts.items():
+        account = state.accounts.teams.get(namespace) or Account(namespace, 0)
+        for total, most, what in (
+            (len(account.groups) + count, limits.GROUPS_PER_NAMESPACE, "live groups"),
+            (
+                account.spec_bytes + sizes[namespace],
+                limits.SPEC_BYTES_PER_NAMESPACE,
+                "bytes of options",
+            ),
+        ):
+            if total > most:
+                raise FailedPrecondition(
+                    f"the namespace {quote(namespace)} would have {total:,} {what}, and the limit "
+                    f"is {most:,}. Remove some groups first"
+                )
+    if not state.accounts.with_quota:
+        return list(specs)
+    return [
+        spec._replace(requirements=within_quota(state, spec.namespace, spec.requirements))
+        for spec in specs
+    ]
+
+
+def within_quota(state: ClusterState, namespace: str, asked: Requirements) -> Requirements:
+    """What a group of a team gets for its policy, unless that is refused."""
+    if (account := state.accounts.teams.get(namespace)) is None:
+        return asked
+    quota, policy = account.quota, asked.policy
+    for field, given, most in (
+        ("priority", policy.priority, quota.max_priority),
+        ("time_limit", policy.time_limit, quota.max_time_limit),
+    ):
+        if given is not None and most is not None and given > most:
+            raise InvalidArgument(
+                f"{field}: is {given:,.10g}, and the quota of {quote(namespace)} allows at most "
+                f"{most:,.10g} (max_{field})"
+            )
+    if policy.time_limit is None and quota.max_time_limit:
+        return _with_time_limit(asked, quota.max_time_limit)
+    return asked
+
+
+@lru_cache(maxsize=16)
+def _with_time_limit(asked: Requirements, seconds: float) -> Requirements:
+    return replace(asked, policy=asked.policy._replace(time_limit=seconds))
+
+
+def _is_over_limit(account: Account, owner: str) -> bool:
+    quota = account.quota
+    pairs = ((quota.limit, account.committed), (quota.owner_limit, account.committed_by[owner]))
+    return any(used[key] > most for limit, used in pairs for key, most in limit.items())

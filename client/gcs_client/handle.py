@@ -85,6 +85,10 @@ class GroupHandle:
         """The placement, or None unless it is complete and every node has confirmed it."""
         return self._current().placement
 
+    def has_notice(self) -> bool:
+        """Whether work should save itself now, before a move. It makes no call to the daemon."""
+        return self._current().record.HasField("notice")
+
     def validate_submission(self, resources: Amounts, bundle_index: int | None = None) -> None:
         """Raise `ValueError` unless, in some option, that bundle holds these resources."""
         Needs.parse(resources, bundle_index).fitting_options(self._view.requirements.options)

@@ -24,6 +24,17 @@ class _Rounded(float):
 
 def native_group(group_id: str, epoch: int, agent_id: str) -> "NativeGroup":
     """The one that this agent made for an epoch of a group. Only the first call for it asks Ray."""
+    check_on_ray(group_id, agent_id)
+    return _find(native_name(group_id, epoch), agent_id)
+
+
+def forget_native_groups() -> None:
+    """Have the next call ask Ray again, since the bridge may have made a group anew."""
+    _find.cache_clear()
+
+
+def check_on_ray(group_id: str, agent_id: str) -> None:
+    """Raise unless the agent is a bridge, and this process has joined Ray."""
     if not agent_id.startswith(BRIDGE_PREFIX):
         raise FailedPrecondition(
             f"the group {group_id} is not on Ray's nodes. To keep it there, "
@@ -33,7 +44,6 @@ def native_group(group_id: str, epoch: int, agent_id: str) -> "NativeGroup":
 
     if not ray.is_initialized():
         raise FailedPrecondition("call ray.init() first, with the cluster that the bridge has")
-    return _find(native_name(group_id, epoch), agent_id)
 
 
 @lru_cache(maxsize=1024)

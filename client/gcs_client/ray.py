@@ -1,10 +1,14 @@
-"""Runs Ray tasks and actors in a group that `gcs ray bridge` has placed on a Ray cluster."""
+"""Runs Ray tasks, actors and trainers in a group that `gcs ray bridge` has placed on Ray."""
 
 import logging
+import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from gcs_client.group import PlacementGroup
+from gcs_client.native import forget_native_groups
+from gcs_client.ray_train import Training
 from gcs_client.snapshots import Placement
 from gcs_client.submission import Needs
 from gcs_common.model.arguments import Amounts
@@ -17,6 +21,7 @@ log = logging.getLogger("gcs_client")
 T = TypeVar("T")
 
 _NEWS_SECONDS = 1.0
+_RETURN_SECONDS = 5.0
 
 
 def options(
@@ -74,6 +79,30 @@ def supervise(
             if not _is_lost(group._view, placement, patience):
                 raise
             log.warning("%r lost its placement; starting again on the next", group)
+
+
+def fit(
+    group: PlacementGroup, make_trainer: Callable[[Any], Any], *, loss_timeout: float = 30.0
+) -> Any:
+    """Run a Ray Train trainer on the group's nodes, and return its `ray.train.Result`.
+
+    `make_trainer` gets a `ScalingConfig` with one worker for each bundle of the active option, and
+    returns a trainer that uses it. It is called again for each new placement, and that trainer
+    resumes from the last checkpoint. Under notice, training stops at its next checkpoint. A failure
+    of the training itself is raised, as `trainer.fit()` would, and so is `GroupRemoved`.
+    """
+    with closing(Training(group._view, make_trainer, loss_timeout)) as training:
+        while (result := supervise(group, training.run_on, loss_timeout=loss_timeout)) is None:
+            pass
+    # Ray Train has removed its own group, and the bridge is about to hold the bundles again.
+    forget_native_groups()
+    deadline = time.monotonic() + _RETURN_SECONDS
+    while (placement := group.placement()) and time.monotonic() < deadline:
+        with suppress(GroupMoved):
+            placement.ray()
+            break
+        time.sleep(0.05)
+    return result
 
 
 def _is_rays_failure(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from ray.util.placement_group import PlacementGroup
 
 from gcs_common.model.errors import Unavailable
 from gcs_common.model.quantities import UNIT
+from gcs_common.model.ray_names import substituted_name
 from gcs_protos.ray import autoscaler_pb2
 
 Amounts: TypeAlias = dict[str, float]
@@ -58,6 +59,8 @@ class Native:
         self._namespace = namespace
         # A node goes on reporting a group for a moment after it is removed.
         self._own_until: dict[str, float] = {}
+        self._substituted: dict[str, str] = {}
+        """For each group of another driver's, the name that it asks to stand in for, if any."""
 
     def close(self) -> None:
         """Leave. Ray removes the groups that are not detached."""
@@ -87,8 +90,33 @@ class Native:
 
     def autoscaling_state(self) -> autoscaler_pb2.AutoscalingState:
         """What the cluster's autoscaler said last."""
-        reply = global_worker.gcs_client.get_cluster_status(timeout_s=_STATUS_TIMEOUT)
-        return autoscaler_pb2.GetClusterStatusReply.FromString(reply).autoscaling_state
+        return self._status().autoscaling_state
+
+    def substitutes(self, survey: Mapping[str, Usage], pending: bool) -> dict[PlacementGroup, str]:
+        """Others' groups that ask to hold a placement, each with the name of the native group.
+
+        Those that Ray has yet to grant cost a further call, and are found only with `pending`.
+        """
+        ids = {native_id for usage in survey.values() for native_id in usage.reserved}
+        if pending:
+            gangs = self._status().cluster_resource_state.pending_gang_resource_requests
+            ids.update(gang.details.split(":")[0] for gang in gangs)
+        known = self._substituted
+        self._substituted = {
+            id_: known[id_] if id_ in known else self._substituted_name(self._record(id_))
+            for id_ in ids
+            if not self.owns(id_)
+        }
+        return {_handle(id_): name for id_, name in self._substituted.items() if name}
+
+    def is_removed(self, group: PlacementGroup) -> bool:
+        """Whether a group has gone for good."""
+        record = self._record(group.id.hex())
+        return bool(record.state == record.REMOVED)
+
+    def take_over(self, group: PlacementGroup) -> None:
+        """Count another driver's group as one of this namespace's."""
+        self._own_until[group.id.hex()] = math.inf
 
     def recall_term(self) -> int:
         """The daemon's term that an earlier driver saved in the namespace, or 0."""
@@ -101,16 +129,21 @@ class Native:
         )
 
     def adopt(self) -> dict[str, Adopted]:
-        """The groups in the namespace, by name or else id. Their driver may still be alive."""
+        """The groups in the namespace or their substitutes, by name or else id.
+
+        Their driver may still be alive.
+        """
         table = state._connect_and_get_accessor().get_placement_group_table()
-        adopted = {}
-        for record in map(gcs_pb2.PlacementGroupTableData.FromString, table):
-            if record.ray_namespace == self._namespace and record.state != record.REMOVED:
-                group = PlacementGroup(ray.PlacementGroupID(record.placement_group_id))
-                self._own_until[group.id.hex()] = math.inf
-                node_ids = {b.node_id.hex() for b in record.bundles if record.name and b.node_id}
+        records = [gcs_pb2.PlacementGroupTableData.FromString(encoded) for encoded in table]
+        adopted: dict[str, Adopted] = {}
+        for record in sorted(records, key=lambda record: record.ray_namespace != self._namespace):
+            ours = record.ray_namespace == self._namespace
+            name = record.name if ours else self._substituted_name(record)
+            if record.state != record.REMOVED and (ours or (name and name not in adopted)):
+                self.take_over(group := _handle(record.placement_group_id.hex()))
+                node_ids = {b.node_id.hex() for b in record.bundles if name and b.node_id}
                 granted = record.state == record.CREATED
-                adopted[record.name or group.id.hex()] = Adopted(group, granted, node_ids)
+                adopted[name or group.id.hex()] = Adopted(group, granted, node_ids)
         return adopted
 
     def create(
@@ -128,7 +161,7 @@ class Native:
             lifetime="detached" if name else None,
             bundle_label_selector=[dict(selector) for selector in selectors],
         )
-        self._own_until[group.id.hex()] = math.inf
+        self.take_over(group)
         return group
 
     def remove(self, group: PlacementGroup) -> None:
@@ -139,6 +172,25 @@ class Native:
     def owns(self, native_id: str) -> bool:
         """Whether a group is, or lately was, one of this namespace's."""
         return native_id in self._own_until
+
+    def _status(self) -> autoscaler_pb2.GetClusterStatusReply:
+        reply = global_worker.gcs_client.get_cluster_status(timeout_s=_STATUS_TIMEOUT)
+        return autoscaler_pb2.GetClusterStatusReply.FromString(reply)
+
+    def _record(self, native_id: str) -> Any:
+        encoded = state._connect_and_get_accessor().get_placement_group_info(_handle(native_id).id)
+        if encoded is None:
+            return gcs_pb2.PlacementGroupTableData(state=gcs_pb2.PlacementGroupTableData.REMOVED)
+        return gcs_pb2.PlacementGroupTableData.FromString(encoded)
+
+    def _substituted_name(self, record: Any) -> str:
+        if record.state == record.REMOVED or not record.bundles:
+            return ""
+        return substituted_name(record.bundles[0].label_selector, self._namespace)
+
+
+def _handle(native_id: str) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID.from_hex(native_id))
 
 
 def _exact(amount: float) -> float:

@@ -1,4 +1,8 @@
-"""Holds each of the daemon's placements as a native group that is pinned to the same nodes."""
+"""Holds each of the daemon's placements as a native group that is pinned to the same nodes.
+
+A library such as Ray Train insists on a group of its own. If that names a pin which runs nothing,
+it is made the pin's group, until the library removes it.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -37,6 +41,10 @@ class _Pin:
     unanswered: list[tuple[str, Future[None]]] = field(default_factory=list)
     vacating: dict[str, tuple[float, Future[None]]] = field(default_factory=dict)
     """For each node under notice, when it last ran the group's work."""
+
+    def is_busy(self, survey: Mapping[str, Usage]) -> bool:
+        usages = (survey[node_id] for node_id in self.assignments if node_id in survey)
+        return any(self.group and self.group.id.hex() in usage.busy for usage in usages)
 
     def needs(self, node_id: str) -> Amounts:
         needs: Amounts = defaultdict(float)
@@ -191,7 +199,27 @@ class Pins:
             log.info("removing a native group that the daemon no longer has", group=name)
             self._native.remove(adopted.group)
 
+    def _substitute(self, survey: Mapping[str, Usage]) -> None:
+        idle = {p.name: p for p in self._pins.values() if p.granted and not p.is_busy(survey)}
+        current = {pin.name for pin in self._pins.values()}
+        for group, name in self._native.substitutes(survey, pending=bool(idle)).items():
+            if name not in current:
+                self._native.remove(group)
+            elif (pin := idle.pop(name, None)) and pin.group:
+                self._native.remove(pin.group)
+                self._native.take_over(group)
+                self._asked_at.pop(pin, None)
+                pin.group = group
+        for pin in idle.values():
+            assert pin.group
+            usage = survey.get(next(iter(pin.assignments)))
+            unreported = usage and pin.group.id.hex() not in usage.reserved
+            if unreported and pin not in self._asked_at and self._native.is_removed(pin.group):
+                self._native.remove(pin.group)
+                self._pin(pin)
+
     def _reconcile(self, survey: Mapping[str, Usage]) -> PinProgress:
+        self._substitute(survey)
         now, stuck = time.monotonic(), False
         pinning: defaultdict[str, Any] = defaultdict(Counter)
         for pin, asked_at in list(self._asked_at.items()):

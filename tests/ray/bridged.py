@@ -16,6 +16,7 @@ LIGHT = {
     "RAY_health_check_failure_threshold": "3",
     "RAY_raylet_start_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "120000",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
 }
 
 

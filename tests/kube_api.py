@@ -51,6 +51,7 @@ def api_server(folder):
         "--endpoint-reconciler-type=none",
         f"--cert-dir={folder}",
         f"--token-auth-file={folder / 'tokens.csv'}",
+        "--authorization-mode=RBAC",
         "--service-account-issuer=test",
         *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
         "--service-cluster-ip-range=10.0.0.0/24",

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, Unpack
 
 from google.protobuf.message import Message
 
 from gcs_client import closing
 from gcs_client.explanations import Explanation
 from gcs_client.pages import collect
+from gcs_client.quotas import Moment, QuotaChanges, update_request, usage_request
 from gcs_common.model import limits
 from gcs_common.model.arguments import flag, number, text
 from gcs_common.model.errors import (
@@ -34,12 +35,14 @@ from gcs_protos.v1 import autoscaler_service_pb2 as autoscaler_pb
 from gcs_protos.v1 import backup_service_pb2 as backup_pb
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb
+from gcs_protos.v1 import quota_service_pb2 as quota_pb
 from gcs_protos.v1 import run_service_pb2 as run_pb
 from gcs_protos.v1 import token_service_pb2 as token_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.token_service_pb2 import TokenInfo
 from gcs_protos.v1.work_pb2 import RunSpec
@@ -266,6 +269,37 @@ class Api:
         return collect(
             self.call, request, autoscaler_pb.ListAutoscalersResponse, lambda r: r.autoscalers
         )
+
+    def set_quotas(
+        self, quotas: Iterable[Quota] = (), remove: Iterable[str] = ()
+    ) -> Future[quota_pb.SetQuotasResponse]:
+        """Replace the whole quotas of some teams, and remove those of others, all or none."""
+        names = [text(namespace, "namespace") for namespace in remove]
+        request = quota_pb.SetQuotasRequest(quotas=quotas, remove=names)
+        return self._write(request, quota_pb.SetQuotasResponse, same)
+
+    def update_quota(
+        self, namespace: str, **changes: Unpack[QuotaChanges]
+    ) -> Future[quota_pb.UpdateQuotaResponse]:
+        """Change parts of a team's quota."""
+        return self._write(update_request(namespace, changes), quota_pb.UpdateQuotaResponse, same)
+
+    def list_teams(self) -> Future[list[TeamStatus]]:
+        """Fetch where each team that has a quota or a group stands."""
+        request = quota_pb.ListTeamsRequest()
+        return collect(self.call, request, quota_pb.ListTeamsResponse, lambda r: r.teams)
+
+    def list_usage(
+        self,
+        since: Moment = None,
+        until: Moment = None,
+        *,
+        by: str | Sequence[str] = "namespace",
+        namespace: str | None = None,
+    ) -> Future[list[quota_pb.UsageRecord]]:
+        """Fetch the resource-hours of a period."""
+        request = usage_request(since, until, by, namespace)
+        return collect(self.call, request, quota_pb.ListUsageResponse, lambda r: r.records)
 
     def create_token(self, name: str, role: str, *, namespace: str | None = None) -> Future[str]:
         """Make a token with one of the `ROLES`."""

@@ -8,6 +8,7 @@ from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.group import PlacementGroup
 from gcs_client.handle import GroupHandle, ids_of
+from gcs_client.quotas import Moment, QuotaChanges, warn
 from gcs_client.session import ClientSession
 from gcs_common.model import limits
 from gcs_common.model.arguments import Amounts
@@ -16,6 +17,8 @@ from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
+from gcs_protos.v1.quota_service_pb2 import UsageRecord
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.token_service_pb2 import TokenInfo
 
@@ -135,6 +138,32 @@ class Client:
     def pending_resource_requests(self) -> list[GangResourceRequest]:
         """Every waiting group in queue order, with all of its options."""
         return self.api.list_demand().result()
+
+    def set_quota(self, namespace: str, **changes: Unpack[QuotaChanges]) -> Quota:
+        """Change what is given of a team's quota, keep the rest, and return the whole.
+
+        None drops a field, or one key of it. A key that no node has is logged as a warning.
+        """
+        return warn(self.api.update_quota(namespace, **changes).result())
+
+    def remove_quota(self, namespace: str) -> None:
+        """Leave a team with no quota. Raises `NotFound`."""
+        self.api.set_quotas(remove=[namespace]).result()
+
+    def quotas(self) -> list[TeamStatus]:
+        """Each team that has a quota or a group, with what it holds and waits for."""
+        return self.api.list_teams().result()
+
+    def usage(
+        self,
+        since: Moment = None,
+        until: Moment = None,
+        *,
+        by: str | Sequence[str] = "namespace",
+        namespace: str | None = None,
+    ) -> list[UsageRecord]:
+        """The resource-hours of a period, by any of namespace, owner and model."""
+        return self.api.list_usage(since, until, by=by, namespace=namespace).result()
 
     def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
         """Make a token, which cannot be shown again.

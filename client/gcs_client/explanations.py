@@ -13,6 +13,7 @@ _VERDICTS = {
     "ACTIVE": "is active",
     "FITS_NOW": "fits now",
     "FITS_LATER": "fits once other groups leave",
+    "OVER_QUOTA": "is not allowed by quota now",
     "INFEASIBLE": "fits no present set of nodes",
     "UNDECIDED": "is undecided: the search ran out of steps",
 }

@@ -15,6 +15,7 @@ _VERDICTS = {
     "ACTIVE": Colored("active", "green"),
     "FITS_NOW": Colored("fits now", "green"),
     "FITS_LATER": Colored("fits later", "yellow"),
+    "OVER_QUOTA": Colored("over quota", "yellow"),
     "INFEASIBLE": Colored("cannot fit", "red"),
     "UNDECIDED": Colored("undecided", "yellow"),
 }

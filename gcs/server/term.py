@@ -19,6 +19,7 @@ from gcs.server.services.backups import BackupService
 from gcs.server.services.groups import GroupService
 from gcs.server.services.nodes import NodeService
 from gcs.server.services.polls import Polls
+from gcs.server.services.quotas import QuotaService
 from gcs.server.services.tokens import TokenService
 from gcs.server.services.watches import Watches
 from gcs.server.settings import Settings
@@ -30,6 +31,7 @@ from gcs_protos.v1 import (
     backup_service_pb2,
     group_service_pb2,
     node_service_pb2,
+    quota_service_pb2,
     run_service_pb2,
     token_service_pb2,
 )
@@ -42,7 +44,8 @@ _AUTOSCALER = autoscaler_service_pb2.DESCRIPTOR.services_by_name["AutoscalerServ
 _TOKENS = token_service_pb2.DESCRIPTOR.services_by_name["TokenService"]
 _RUNS = run_service_pb2.DESCRIPTOR.services_by_name["RunService"]
 _BACKUPS = backup_service_pb2.DESCRIPTOR.services_by_name["BackupService"]
-SERVICES = (_GROUPS, _NODES, _AUTOSCALER, _TOKENS, _BACKUPS, _RUNS)
+_QUOTAS = quota_service_pb2.DESCRIPTOR.services_by_name["QuotaService"]
+SERVICES = (_GROUPS, _NODES, _AUTOSCALER, _TOKENS, _BACKUPS, _RUNS, _QUOTAS)
 
 _LONGEST_TICK = 0.5
 
@@ -76,8 +79,12 @@ class Term:
                 _NODES: NodeService(loop, identity, agents, quarantine, listings, settings),
                 _BACKUPS: BackupService(loop, store, quarantine, listings),
                 _AUTOSCALER: AutoscalerService(loop, listings, polls),
+                _QUOTAS: QuotaService(loop, listings),
             }
         )
+        if state.usage.clock_offset > 1:
+            seconds = round(state.usage.clock_offset)
+            log.warning("the clock is behind the usage that is stored", seconds=seconds)
         log.info(
             "loaded the cluster",
             term=state.term,

@@ -16,8 +16,10 @@ class Table(StrEnum):
     GROUPS = "placement_groups"  # PlacementGroupTableData, by sequence
     NODES = "nodes"  # Node, by sequence
     OUTCOMES = "outcomes"  # Outcome, by sequence
+    QUOTAS = "quotas"  # Quota, by sequence
     RUNS = "runs"  # StoredRun, in the order in which they were started
     TOKENS = "tokens"  # StoredToken, by a random key
+    USAGE = "usage"  # UsagePoint, by its second and its owner's number
 
 
 Changes: TypeAlias = Mapping[str, Mapping[int, bytes | None]]

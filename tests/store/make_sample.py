@@ -24,6 +24,7 @@ def fill(cluster):
     cluster.add_node({"CPU": 1}, simulated=True).kill()
     client = cluster.client(namespace="team")
     client.create_token("reader", "read-only")
+    client.set_quota("team", guarantee={"GPU": 1}, limit={"CPU": 4}, max_priority=5)
 
     def create(name, bundles, **more):
         return client.placement_group(bundles, name=name, lifetime="detached", **more)

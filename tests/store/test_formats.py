@@ -114,6 +114,9 @@ def test_a_daemon_serves_the_sample(version, kind, lay_out, tmp_path):
         groups = {group.name: group.table() for group in client.list_placement_groups()}
         live, dead = client.nodes()
         tokens = {token.name for token in client.list_tokens()}
+        (team,) = client.quotas()
+        (used,) = client.usage(by="namespace,owner")
+        assert client.set_quota("team", weight=2).max_priority == (5 if version > 1 else 0)
 
     states = {name: Record.State.Name(group.state) for name, group in groups.items()}
     assert states == {"placed": "CREATED", "waiting": "PENDING", "paused": "PAUSED"}
@@ -123,3 +126,7 @@ def test_a_daemon_serves_the_sample(version, kind, lay_out, tmp_path):
     assert [bundle.node_id for bundle in placed.bundles] == [live.node_id] * 2
     assert (sorted(live.gpus_available), live.labels["zone"], dead.alive) == ([0, 1], "a", False)
     assert ("reader" in tokens) == (kind != "backup")
+    assert (team.HasField("quota"), dict(team.held)) == (version > 1, {"GPU": 1})
+    # Version 1 knew no owners, and its groups are charged from the upgrade on.
+    assert (used.namespace, used.owner) == ("team", placed.owner) and used.hours["GPU"] > 0
+    assert bool(placed.owner) == (version > 1)

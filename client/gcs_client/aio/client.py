@@ -12,6 +12,7 @@ from gcs_client.api import Api
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, came_from, ids_of
+from gcs_client.quotas import Moment, QuotaChanges, warn
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import SnapshotView
 from gcs_common.model import limits
@@ -21,6 +22,8 @@ from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
+from gcs_protos.v1.quota_service_pb2 import UsageRecord
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.token_service_pb2 import TokenInfo
 
@@ -125,6 +128,25 @@ class Client:
 
     async def pending_resource_requests(self) -> list[GangResourceRequest]:
         return await wrap_future(self.api.list_demand())
+
+    async def set_quota(self, namespace: str, **changes: Unpack[QuotaChanges]) -> Quota:
+        return warn(await wrap_future(self.api.update_quota(namespace, **changes)))
+
+    async def remove_quota(self, namespace: str) -> None:
+        await wrap_future(self.api.set_quotas(remove=[namespace]))
+
+    async def quotas(self) -> list[TeamStatus]:
+        return await wrap_future(self.api.list_teams())
+
+    async def usage(
+        self,
+        since: Moment = None,
+        until: Moment = None,
+        *,
+        by: str | Sequence[str] = "namespace",
+        namespace: str | None = None,
+    ) -> list[UsageRecord]:
+        return await wrap_future(self.api.list_usage(since, until, by=by, namespace=namespace))
 
     async def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
         return await wrap_future(self.api.create_token(name, role, namespace=namespace))

@@ -32,6 +32,9 @@ UNITS = 1 << 46
 
 TOKENS = 100_000
 QUOTAS = 100_000
+QUOTAS_PER_REQUEST = 10_000
+USAGE_KEYS = 64
+"""Once an owner has held this many resources, its use of other custom ones is not recorded."""
 GROUPS_PER_NAMESPACE = 250_000
 SPEC_BYTES_PER_NAMESPACE = 256 << 20
 """What the live groups of one namespace may ask for, in the bytes of their records."""

@@ -1,10 +1,12 @@
 """Near matches for a resource or label that no node has."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
 
 from gcs.core.placement.catalog import Catalog
+from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.quotas import MODEL_PREFIX, is_model
 from gcs_common.model.requirements import Bundle, Level
 
 _NAMES = 4
@@ -18,8 +20,29 @@ def suggest(catalog: Catalog, bundles: Sequence[Bundle], topology: Sequence[Leve
     suggestions = []
     for what, name, known in islice(_unknown(catalog, bundles, topology), _NAMES):
         if near := _near(name, known):
-            suggestions.append(f"no node has {what}; did you mean {' or '.join(map(repr, near))}?")
+            suggestions.append(_sentence(what, near))
     return suggestions
+
+
+def unknown_keys(catalog: Catalog, keys: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each key of a quota that no node has, with a sentence. With no nodes, nothing is known."""
+    models = dict.fromkeys(catalog.labels.get(ACCELERATOR_TYPE, {}).values())
+    for key in keys if catalog.rows else ():
+        name = key.removeprefix(MODEL_PREFIX)
+        if name not in (models if is_model(key) else catalog.resources):
+            near = [] if is_model(key) else _near(key, _resources_like(catalog, key))
+            near = near or [MODEL_PREFIX + model for model in _near(name, models)]
+            what = "GPU model" if is_model(key) else "resource"
+            yield key, _sentence(f"the {what} {name!r}", near)
+
+
+def _sentence(what: str, near: Sequence[str]) -> str:
+    return f"no node has {what}" + f"; did you mean {' or '.join(map(repr, near))}?" * bool(near)
+
+
+def _resources_like(catalog: Catalog, name: str) -> list[str]:
+    unlike = _PROCESSORS - {name.upper()} if name.upper() in _PROCESSORS else set()
+    return [known for known in catalog.resources if known not in unlike]
 
 
 def _unknown(
@@ -27,8 +50,7 @@ def _unknown(
 ) -> Iterator[tuple[str, str, Collection[str]]]:
     for name in dict.fromkeys(name for bundle in bundles for name, _ in bundle.resources):
         if name not in catalog.resources:
-            unlike = _PROCESSORS - {name.upper()} if name.upper() in _PROCESSORS else set()
-            yield f"the resource {name!r}", name, [k for k in catalog.resources if k not in unlike]
+            yield f"the resource {name!r}", name, _resources_like(catalog, name)
     terms = dict.fromkeys(term for bundle in bundles for term in bundle.selector)
     for key in dict.fromkeys([*(term.key for term in terms), *(level.label for level in topology)]):
         if key not in catalog.labels:

@@ -1,8 +1,9 @@
 """The nodes as autoscalers see them, and as they would be with more beside them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from gcs.core.placement.suggestions import unknown_keys
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.records import node_record
@@ -42,6 +43,10 @@ class NodeView:
                 yield PollClusterResponse(unreachable_node_ids=[node.id])
             if node.backed_off:
                 yield PollClusterResponse(backed_off_node_ids=[node.id])
+
+    def unknown_keys(self, keys: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Each key of a quota that no node has, with a sentence that names any near match."""
+        return unknown_keys(self._state.capacity.catalog, keys)
 
     @contextmanager
     def supposing(self, records: Sequence[node_pb2.Node]) -> Iterator[None]:

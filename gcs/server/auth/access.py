@@ -62,6 +62,12 @@ _METHODS: dict[str, dict[str, Set[Role]]] = {
         "ListQuarantinedNodes": _ADMIN,
         "ReleaseNodes": _ADMIN,
     },
+    "gcs.v1.QuotaService": {
+        "SetQuotas": _ADMIN,
+        "UpdateQuota": _ADMIN,
+        "ListTeams": _READERS,
+        "ListUsage": _READERS,
+    },
     "gcs.v1.TokenService": {
         "CreateToken": _ADMIN,
         "ListTokens": _ADMIN,

@@ -2,17 +2,22 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from gcs.core import Decisions, GroupChange, Phase, Scheduler
 from gcs.core.slicing import Sliced, for_each
 from gcs.server.engine.retention import Retention
+from gcs.server.engine.usage import UsageLedger
 from gcs.server.settings import Settings
 from gcs.store import Store, Table
 from gcs_common.model.errors import NotFound, quote
+from gcs_common.model.quotas import TeamQuota, parse_quota
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.node_pb2 import Holding, Node
+from gcs_protos.v1.quota_pb2 import Quota
 from gcs_protos.v1.storage_pb2 import Outcome
 
 # Revisions start afresh in each term, so they never repeat, even after a commit that was not
@@ -32,6 +37,13 @@ class Commit(NamedTuple):
     """How long the store took, or 0 if there was nothing to store."""
 
 
+class StoredQuota(NamedTuple):
+    """A team's quota, and its key in the store."""
+
+    key: int
+    quota: TeamQuota
+
+
 class DaemonState:
     """The scheduler and the records around it, for one term.
 
@@ -49,7 +61,8 @@ class DaemonState:
         self._changes: defaultdict[str, dict[int, bytes | None]] = defaultdict(dict)
         self._must_sync = False
 
-        tables = {table: store.read(table) for table in (Table.GROUPS, Table.NODES, Table.OUTCOMES)}
+        sequenced = (Table.GROUPS, Table.NODES, Table.OUTCOMES, Table.QUOTAS)
+        tables = {table: store.read(table) for table in sequenced}
         last = max((rows[-1][0] for rows in tables.values() if rows), default=0)
         self.sequence = itertools.count(last + 1)
         """The keys of new records."""
@@ -64,7 +77,20 @@ class DaemonState:
                 live_nodes.append(record)
             else:
                 self.dead_nodes.add(node.node_id, key, record, now)
-        self.scheduler = Scheduler(settings, now, self.records.values(), live_nodes)
+        quotas = {
+            key: parse_quota(Quota.FromString(record)) for key, record in tables[Table.QUOTAS]
+        }
+        self.quotas = {quota.namespace: StoredQuota(key, quota) for key, quota in quotas.items()}
+        put_usage = partial(self.put, Table.USAGE, sync=False)
+        self.usage = UsageLedger(store.read(Table.USAGE), put_usage, now)
+        self.scheduler = Scheduler(
+            settings,
+            now,
+            self.records.values(),
+            live_nodes,
+            quotas.values(),
+            self.usage.recent_use(now),
+        )
         # Last, so that nothing is written to a database that does not load.
         self.term = store.begin_term()
         self.revision = self.term * REVISIONS_PER_TERM
@@ -100,6 +126,22 @@ class DaemonState:
         self._changes[table][key] = record
         self._must_sync |= sync
 
+    def set_quotas(self, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
+        """Replace some teams' quotas, and remove those of others, which must have one."""
+        for namespace in removed:
+            self.put(Table.QUOTAS, self.quotas.pop(namespace).key, None)
+        changed = []
+        for quota in quotas:
+            stored = self.quotas.get(quota.namespace)
+            # A file is applied again and again, and must not cost teams their reservations.
+            if stored is None or stored.quota != quota:
+                key = stored.key if stored else next(self.sequence)
+                self.quotas[quota.namespace] = StoredQuota(key, quota)
+                self.put(Table.QUOTAS, key, quota.to_proto().SerializeToString())
+                changed.append(quota)
+        if changed or removed:
+            self.scheduler.set_quotas(changed, removed)
+
     def forget_dead_node(self, node_id: str) -> None:
         """Let a node's id be used again."""
         if (key := self.dead_nodes.drop(node_id)) is not None:
@@ -113,7 +155,8 @@ class DaemonState:
             Table.OUTCOMES: self.outcomes,
         }
         due = ((table, key) for table, records in kept.items() for key in records.collect(now))
-        return for_each(due, lambda row: self.put(*row, None, sync=False), _COLLECTED_PER_SLICE)
+        yield from for_each(due, lambda row: self.put(*row, None, sync=False), _COLLECTED_PER_SLICE)
+        yield from self.usage.thin(now)
 
     def commit(self, decisions: Decisions, now: float) -> Commit:
         """Store all changes in one transaction."""
@@ -135,6 +178,7 @@ class DaemonState:
                     self.dead_nodes.add(node.node_id, node.sequence, record, now)
                 if node.node_id in self.scheduler.node_ids:  # It may have died and returned.
                     self.forget_dead_node(node.node_id)
+        self.usage.record(decisions.holdings, now)
         seconds = 0.0
         if self._changes:
             began = perf_counter()

@@ -71,6 +71,7 @@ class GroupService:
                     namespace=namespace,
                     lease_id="" if detached else lease_id,
                     requirements=requirements,
+                    owner=call.principal.name,
                 )
                 for name, detached, requirements in parsed
             ]
@@ -191,7 +192,7 @@ class GroupService:
         _, _, requirements = _parse_spec(request.group, "group.")
         namespace = call.principal.resolve_namespace(request.namespace)
         with self._scheduler.nodes.supposing(parse_hypothetical(request.hypothetical_nodes)):
-            explanation = self._scheduler.plan(requirements, namespace)
+            explanation = self._scheduler.plan(requirements, namespace, call.principal.name)
         call.finish(pb.PlanResponse(explanation=explanation))
 
     def _change(

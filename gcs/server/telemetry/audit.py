@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 import structlog
+from google.protobuf import text_format
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
@@ -15,6 +16,7 @@ from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs_protos.v1.autoscaler_service_pb2 import ReportAutoscalerRequest
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
+from gcs_protos.v1.quota_service_pb2 import SetQuotasRequest, UpdateQuotaRequest
 
 log = structlog.get_logger()
 
@@ -30,6 +32,8 @@ _SUBJECTS = (
     "placement_group_id",
     "placement_group_ids",
 )
+# These hold no secret, and all of what they change is of interest.
+_IN_FULL = (SetQuotasRequest, UpdateQuotaRequest)
 
 
 def record(writes: Iterable[tuple[Call, Message, Sequence[str]]]) -> None:
@@ -43,6 +47,8 @@ def record(writes: Iterable[tuple[Call, Message, Sequence[str]]]) -> None:
         for field in subjects:
             if value := getattr(request, field):
                 facts[field] = value if type(value) is str else ",".join(value)
+        if type(request) in _IN_FULL:
+            facts["request"] = text_format.MessageToString(request, as_one_line=True, as_utf8=True)
         if created:
             facts["created"] = ",".join(created)
         lines.append(facts)

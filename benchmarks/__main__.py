@@ -14,6 +14,7 @@ SUITES = [
     "queueing",
     "processes",
     "scale",
+    "teams",
     "recovery",
     "explain",
     "dashboard",

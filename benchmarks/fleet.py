@@ -26,8 +26,10 @@ class Fleet:
         self._target = Target.discover(cluster.address, cluster.token)
         self._process = process
 
-    def add(self, count: int, resources: Mapping[str, float]) -> None:
-        self._process.submit(_add, self._target, count, resources).result()
+    def add(
+        self, count: int, resources: Mapping[str, float], labels: Mapping[str, str] = {}
+    ) -> None:
+        self._process.submit(_add, self._target, count, resources, labels).result()
 
     def kill(self, count: int) -> None:
         """Kill the oldest nodes."""
@@ -41,10 +43,12 @@ def fleet(cluster: LocalCluster) -> Iterator[Fleet]:
         yield Fleet(cluster, process)
 
 
-def _add(target: Target, count: int, resources: Mapping[str, float]) -> None:
+def _add(
+    target: Target, count: int, resources: Mapping[str, float], more: Mapping[str, str]
+) -> None:
     for start in range(0, count, NODES_PER_AGENT):
         agent = SimulatedAgent(target)
-        labels = {"rack": f"r{len(_agents)}"}
+        labels = {"rack": f"r{len(_agents)}", **more}
         _agents.append(
             (agent, agent.add_nodes(min(NODES_PER_AGENT, count - start), resources, labels))
         )

@@ -12,7 +12,7 @@ generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tool
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(filter %_service.proto,$(PROTOS))
 
-.PHONY: simulate chaos slurm-chaos demo test lint bench sweep protos check-protos release-protos
+.PHONY: simulate chaos slurm-chaos demo frameworks test lint bench sweep protos check-protos release-protos
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ chaos: .venv/.dev
 
 slurm-chaos: .venv/.dev
 	$(BIN)/python -m tests.autoscaler.slurm_trials $(ARGS)
+
+frameworks: .tools/frameworks/.installed
+	.tools/frameworks/bin/python examples/train_through_notice.py $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -68,6 +71,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev,ray]'
 	touch $@ .venv/.demo
+
+.tools/frameworks/.installed: pyproject.toml
+	$(PYTHON) -m venv .tools/frameworks
+	.tools/frameworks/bin/pip install --quiet --editable . torch==2.13.0 transformers accelerate lightning
+	touch $@
 
 $(GENERATOR)/.installed:
 	$(PYTHON) -m venv .tools/protos

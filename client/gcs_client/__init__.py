@@ -43,10 +43,12 @@ if TYPE_CHECKING:
     from gcs_client.explanations import Explanation, OptionExplanation
     from gcs_client.group import PlacementGroup
     from gcs_client.history import HistoryEvent, history_of
+    from gcs_client.job import Job
     from gcs_client.snapshots import BundleSpec, Option, PlacedBundle, Placement
     from gcs_client.work.executor import Executor
     from gcs_protos.v1.demand_pb2 import GangResourceRequest
     from gcs_protos.v1.group_pb2 import PlacementGroupTableData
+    from gcs_protos.v1.job_pb2 import JobRecord
     from gcs_protos.v1.node_pb2 import Node
 else:
 
@@ -69,6 +71,7 @@ _LAZY = (
     "gcs_client.explanations",
     "gcs_client.group",
     "gcs_client.history",
+    "gcs_client.job",
     "gcs_client.snapshots",
     "gcs_protos.v1.demand_pb2",
     "gcs_protos.v1.group_pb2",
@@ -97,6 +100,8 @@ __all__ = [
     "HistoryEvent",
     "InfeasibleOnActiveOption",
     "InvalidArgument",
+    "Job",
+    "JobRecord",
     "Node",
     "NodeLost",
     "NotFound",

@@ -1,5 +1,6 @@
 """Every operation of the daemon, as a future of the schema's own messages."""
 
+import copy
 import itertools
 import math
 import secrets
@@ -7,19 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, TypeVar, Unpack
 
 from google.protobuf.message import Message
 
 from gcs_client import closing
 from gcs_client.explanations import Explanation
+from gcs_client.futures import in_thread, then
+from gcs_client.log_feed import LogFeed
 from gcs_client.pages import collect
 from gcs_client.quotas import Moment, QuotaChanges, update_request, usage_request
 from gcs_common.model import limits
-from gcs_common.model.arguments import flag, number, text
+from gcs_common.model.arguments import count, flag, number, text
 from gcs_common.model.errors import (
     GcsError,
     InvalidArgument,
+    PermissionDenied,
     SerializationError,
     Unavailable,
     quote,
@@ -31,6 +37,8 @@ from gcs_common.transport.calls import Download, Unary, same
 from gcs_common.transport.connection import RECONNECT_BACKOFF, Connection
 from gcs_common.transport.feed import Feed
 from gcs_common.transport.target import Target
+from gcs_common.transport.trust import Token
+from gcs_common.work import runs
 from gcs_protos.v1 import autoscaler_service_pb2 as autoscaler_pb
 from gcs_protos.v1 import backup_service_pb2 as backup_pb
 from gcs_protos.v1 import group_service_pb2 as pb
@@ -41,6 +49,7 @@ from gcs_protos.v1 import token_service_pb2 as token_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
+from gcs_protos.v1.job_pb2 import JobRecord
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
@@ -185,10 +194,51 @@ class Api:
         request = pb.PlanRequest(group=spec, namespace=self.namespace, hypothetical_nodes=nodes)
         return self._convert(request, pb.PlanResponse, _explanation)
 
+    def group_token(self, group_id: str) -> Future[Token]:
+        """Fetch the token with which a group's nodes are called."""
+
+        def token(response: pb.GetPlacementGroupResponse) -> Token:
+            if not response.secret:
+                raise PermissionDenied(f"this token may not run work in the group {group_id}")
+            return replace(self.target.token, secret=response.secret)
+
+        request = pb.GetPlacementGroupRequest(name_or_id=group_id)
+        return then(self.call(request, pb.GetPlacementGroupResponse), token)
+
+    def submit_job(
+        self,
+        request: run_pb.SubmitJobRequest,
+        *,
+        workdir: runs.Path | None = None,
+        attached: bool = False,
+    ) -> Future[JobRecord]:
+        """Submit a job, after a snapshot of `workdir`. An `attached` one ends with its client."""
+        request = copy.deepcopy(request)
+        request.namespace = request.namespace or self.namespace
+
+        def submit() -> Future[JobRecord]:
+            if attached:
+                request.lease_id = self._lease_id()
+            return self._write(request, run_pb.SubmitJobResponse, lambda r: r.job)
+
+        def send_and_submit(folder: runs.Path) -> JobRecord:
+            sent = self.send_workdir(folder, request.placement_group_id)
+            request.spec.cwd.snapshot_id = sent.result()
+            return submit().result()
+
+        return submit() if workdir is None else in_thread(partial(send_and_submit, workdir))
+
+    def send_workdir(self, folder: runs.Path, group_id: str = "") -> Future[str]:
+        """Send a snapshot of a folder, which is kept while a group lives. The result is its id."""
+        from gcs_client.workdir import send_folder  # Few programs need what it imports.
+
+        path = runs.as_path(folder, "workdir")
+        return in_thread(partial(send_folder, self.call, path, self.namespace, group_id))
+
     def start_run(
         self, group_id: str, spec: RunSpec, *, remove_group: bool = False
     ) -> Future[run_pb.StartRunResponse]:
-        """Have the daemon supervise a command, and perhaps remove the group afterwards."""
+        """Submit a job to an idle group, and perhaps have the group removed afterwards."""
         request = run_pb.StartRunRequest(
             placement_group_id=group_id,
             spec=spec,
@@ -196,20 +246,81 @@ class Api:
         )
         return self._write(request, run_pb.StartRunResponse, same)
 
+    def rerun_job(self, name_or_id: str) -> Future[JobRecord]:
+        """Submit a job again."""
+        request = run_pb.RerunJobRequest(
+            name_or_id=text(name_or_id, "job"), namespace=self.namespace
+        )
+        return self._write(request, run_pb.RerunJobResponse, lambda r: r.job)
+
+    def get_job(self, name_or_id: str) -> Future[JobRecord]:
+        """Fetch a job's record."""
+        request = run_pb.GetJobRequest(name_or_id=text(name_or_id, "job"), namespace=self.namespace)
+        return self._convert(request, run_pb.GetJobResponse, lambda r: r.job)
+
+    def list_jobs(
+        self,
+        *,
+        states: str | Iterable[str] = (),
+        since: float | None = None,
+        array_id: str = "",
+        all_namespaces: bool = False,
+        limit: int | None = None,
+    ) -> Future[list[JobRecord]]:
+        """Fetch the jobs that have not ended, newest first, and then the others, by their ends."""
+        request = run_pb.ListJobsRequest(
+            namespace=self.namespace,
+            all_namespaces=all_namespaces,
+            states=map(_job_state, [states] if isinstance(states, str) else states),
+            since_seconds=None if since is None else number(since, "since"),
+            array_id=array_id,
+            page_size=0 if limit is None else count(limit, "limit"),
+        )
+        pages = collect(self.call, request, run_pb.ListJobsResponse, lambda r: r.jobs, limit)
+        return then(pages, lambda jobs: list({job.job_id: job for job in jobs}.values())[:limit])
+
+    def wait_job(self, name_or_id: str, *, until_started: bool = False) -> Future[JobRecord]:
+        """Wait until a job has ended, or started, through any absence of the daemon."""
+        request = run_pb.WaitJobRequest(
+            name_or_id=text(name_or_id, "job"),
+            namespace=self.namespace,
+            until_started=until_started,
+        )
+        return self._start(Unary(request, run_pb.WaitJobResponse, lambda r: r.job, math.inf))
+
+    def cancel_job(self, job_id: str, *, kill: bool = False) -> Future[JobRecord]:
+        """Stop a job, with notice or else at once."""
+        request = run_pb.CancelJobRequest(job_id=text(job_id, "job_id"), kill=flag(kill, "kill"))
+        return self._write(request, run_pb.CancelJobResponse, lambda r: r.job)
+
+    def signal_job(self, job_id: str, signal: int | str) -> Future[run_pb.SignalJobResponse]:
+        """Send a signal to a job's running ranks."""
+        name = runs.parse_signal(signal, "signal").name
+        request = run_pb.SignalJobRequest(job_id=text(job_id, "job_id"), signal=name)
+        return self._write(request, run_pb.SignalJobResponse, same)
+
     def read_run_log(
-        self, name_or_id: str, *, follow: bool = False
+        self,
+        name_or_id: str,
+        *,
+        follow: bool = False,
+        rank: int | None = None,
+        attempt: int | None = None,
+        tail: int | None = None,
+        pace: bool = False,
     ) -> Feed[run_pb.ReadRunLogResponse]:
-        """The output of a group's latest detached run. It rides out a restart of the daemon."""
+        """A job's output, which is fetched as it is read. It rides out a restart of the daemon."""
         request = run_pb.ReadRunLogRequest(
-            name_or_id=text(name_or_id, "name_or_id"), namespace=self.namespace, follow=follow
+            name_or_id=text(name_or_id, "name_or_id"),
+            namespace=self.namespace,
+            follow=follow,
+            one_page=True,
+            pace=pace,
         )
-        return self._connection.stream(
-            request,
-            run_pb.ReadRunLogResponse,
-            retries.if_transient,
-            math.inf if follow else self._timeout,
-            advance=lambda page: setattr(request, "position", page.position),
-        )
+        for name, value in (("rank", rank), ("attempt", attempt), ("tail", tail)):
+            if value is not None:
+                setattr(request, name, count(value, name))
+        return LogFeed(self._connection, request, self._timeout)
 
     def list_nodes(self) -> Future[list[Node]]:
         """Fetch the live nodes, and those that died lately."""
@@ -351,6 +462,9 @@ class Api:
                 connection = self._connected = self._connected or Connection(self.target)
         return connection
 
+    def _lease_id(self) -> str:
+        raise InvalidArgument("attached: needs a lease, which only the `api` of a client has")
+
     def _write(self, request: Any, response_type: type[R], fn: Callable[[R], T]) -> Future[T]:
         """As `_convert`, under a new id by which it takes effect once, however often it is sent."""
         request.request_id = next(self._request_ids)
@@ -370,3 +484,10 @@ class Api:
 
 def _explanation(response: pb.ExplainPlacementGroupResponse | pb.PlanResponse) -> Explanation:
     return Explanation.from_proto(response.explanation)
+
+
+def _job_state(name: str) -> JobRecord.State.ValueType:
+    states = {known: state for known, state in JobRecord.State.items() if state}
+    if (state := states.get(text(name, "state").upper())) is None:
+        raise InvalidArgument(f"state: is {quote(name)}, must be one of {', '.join(states)}")
+    return state

@@ -8,6 +8,7 @@ from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.group import PlacementGroup
 from gcs_client.handle import GroupHandle, ids_of
+from gcs_client.job import Job, SubmitKeywords, submit
 from gcs_client.quotas import Moment, QuotaChanges, warn
 from gcs_client.session import ClientSession
 from gcs_common.model import limits
@@ -15,6 +16,7 @@ from gcs_common.model.arguments import Amounts
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
+from gcs_common.work.runs import Command
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
@@ -112,6 +114,36 @@ class Client:
             | keywords
         )
         return self.api.plan(spec, hypothetical_nodes).result()
+
+    def submit(
+        self,
+        command: Command,
+        bundles: Sequence[Amounts] | None = None,
+        strategy: str | None = None,
+        name: str = "",
+        **keywords: Unpack[SubmitKeywords],
+    ) -> Job:
+        """Have the daemon run a command as a gang, in a group of its own: by default one CPU.
+
+        It takes the arguments of `placement_group` and of `run`. The job outlives this client.
+        """
+        group = {"bundles": bundles, "strategy": strategy, "name": name}
+        return Job(self.api, submit(self.api, command, group, keywords).result())
+
+    def get_job(self, name_or_id: str) -> Job:
+        """A handle to a job; of several with a name, the latest. Raises `NotFound`."""
+        return Job(self.api, self.api.get_job(name_or_id).result())
+
+    def jobs(
+        self,
+        *,
+        state: str | Iterable[str] = (),
+        since: float | None = None,
+        limit: int | None = None,
+    ) -> list[Job]:
+        """The namespace's jobs, latest first, less any that ended over `since` seconds ago."""
+        listing = self.api.list_jobs(states=state, since=since, limit=limit)
+        return [Job(self.api, record) for record in listing.result()]
 
     def nodes(self) -> list[Node]:
         """The live nodes, and those that died lately."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from threading import Thread
 from typing import TypeVar
 
 from gcs_common.work.timers import call_later
@@ -33,6 +34,14 @@ def then(first: Future[T], fn: Callable[[T], U], into: Future[U] | None = None) 
 
     first.add_done_callback(settle)
     return second
+
+
+def in_thread(fn: Callable[[], T]) -> Future[T]:
+    """A future of a call that may block for long. It does not delay the program's exit."""
+    start: Future[None] = Future()
+    future = then(start, lambda _: fn())
+    Thread(target=start.set_result, args=[None], name="gcs-call", daemon=True).start()
+    return future
 
 
 class UserFuture(Future[T]):

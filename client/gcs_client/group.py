@@ -12,12 +12,12 @@ from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
 from gcs_client.snapshots import Placement, SnapshotView
 from gcs_common.transport.trust import Token
+from gcs_common.work import runs
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
+from gcs_protos.v1.work_pb2 import Folder
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup as NativeGroup
-
-    from gcs_common.work import runs
 
 _FIRST_NEWS_TIMEOUT = 2.0
 
@@ -45,24 +45,26 @@ class PlacementGroup(GroupHandle):
 
     def run(
         self,
-        command_or_function: "runs.Work",
+        command_or_function: runs.Work,
         *,
         per: str = "bundle",
         max_restarts: int = 0,
         env: Mapping[str, str] | None = None,
-        cwd: "runs.Path | None" = None,
+        cwd: runs.Path | None = None,
+        workdir: runs.Path | None = None,
         notice_signal: int | str = "SIGTERM",
+        stall_timeout: float | None = None,
     ) -> list[Any]:
         """Run one process for each bundle, or each GPU, with the variables that torchrun sets.
 
         Returns each rank's result, or for a command its exit code of 0. The first rank that fails
-        stops the rest, and its exception or `RankFailed` is raised. After a loss the gang is
-        launched again, up to `max_restarts` times; after giving way to a notice, always.
+        stops the rest, and its exception or `RankFailed` is raised. Before that, the gang is
+        launched again up to `max_restarts` times; after giving way to a notice, always.
         """
-        from gcs_common.work import runs
-
-        spec = runs.build_spec(command_or_function, per, max_restarts, env, cwd, notice_signal)
-        return self._gang(spec, self._token().result()).run()
+        spec = runs.build_spec(
+            command_or_function, per, max_restarts, env, cwd, workdir, notice_signal, stall_timeout
+        )
+        return self._gang(spec, self._prepare(spec.cwd, workdir).result(), workdir).run()
 
     def ray(self, timeout_seconds: float | None = None) -> "NativeGroup":
         """Wait for a placement, and return the Ray placement group that holds it."""
@@ -94,8 +96,8 @@ class PlacementGroup(GroupHandle):
         finally:
             ready.cancel()
 
-    def _token(self) -> Future[Token]:
-        token = super()._token()
+    def _prepare(self, folder: Folder, workdir: runs.Path | None) -> Future[Token]:
+        token = super()._prepare(folder, workdir)
         token.result()  # So that `executor` itself raises a refusal.
         return token
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
 from gcs_client.explanations import Explanation
-from gcs_client.futures import completed, then
+from gcs_client.futures import completed, in_thread, then
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import Option, Placement, SnapshotView
 from gcs_client.submission import Needs
@@ -25,14 +25,15 @@ from gcs_common.transport.feed import Feed
 from gcs_common.transport.retries import Reminder
 from gcs_common.transport.target import Target
 from gcs_common.transport.trust import Address, Token
+from gcs_common.work import runs
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
-from gcs_protos.v1.work_pb2 import RunSpec
+from gcs_protos.v1.work_pb2 import Folder, RunSpec
 
 # What runs work is imported on first use, since most commands and many programs run none.
 if TYPE_CHECKING:
     from gcs_client.work.executor import Executor
-    from gcs_common.work.gang import GangSupervisor
+    from gcs_client.work.gang import GangRun
 
 log = logging.getLogger("gcs_client")
 
@@ -98,11 +99,14 @@ class GroupHandle:
         resources: Amounts | None = None,
         bundle_index: int | None = None,
         max_retries: int = 0,
+        *,
+        workdir: runs.Path | None = None,
     ) -> "Executor":
         """A `concurrent.futures.Executor` that talks straight to the nodes.
 
         Each task takes `resources`: by default one CPU, or the whole of a bundle that has less.
-        It is run again, up to `max_retries` times, if its node, worker or bundle is lost.
+        It is run again, up to `max_retries` times, if its node, worker or bundle is lost. With
+        `workdir`, tasks start in a snapshot of that folder, and import from it.
         """
         from gcs_client.work.dispatch import TaskDispatcher
         from gcs_client.work.executor import Executor
@@ -111,7 +115,11 @@ class GroupHandle:
         retries = count(max_retries, "max_retries")
         follow = partial(self._session.follow, self._view)
         follow()
-        dispatcher = TaskDispatcher(self._view, self._token(), needs, retries, self._log_wait)
+        folder = runs.current_folder() if workdir is None else Folder(required=True)
+        token = self._prepare(folder, workdir)
+        dispatcher = TaskDispatcher(
+            self._view, token, folder, workdir, needs, retries, self._log_wait
+        )
         return Executor(dispatcher, follow)
 
     def __eq__(self, other: object) -> bool:
@@ -141,12 +149,24 @@ class GroupHandle:
         view = self._view
         return then(completed(view) if view.secret else self._session.get(self.id), token)
 
-    def _gang(self, spec: RunSpec, token: Token) -> "GangSupervisor":
-        """A run in this group, which this process supervises."""
-        from gcs_common.work.gang import GangSupervisor, RunObserver
+    def _prepare(self, folder: Folder, workdir: runs.Path | None) -> Future[Token]:
+        """The group's token, once any `workdir` has been sent and `folder` names its snapshot."""
+        if workdir is None:
+            return self._token()
+        sent, token = self._session.send_workdir(workdir, self.id), self._token()
+
+        def prepared() -> Token:
+            folder.snapshot_id = sent.result()
+            return token.result()
+
+        return in_thread(prepared)
+
+    def _gang(self, spec: RunSpec, token: Token, workdir: runs.Path | None) -> "GangRun":
+        """A run in this group, which this process drives."""
+        from gcs_client.work.gang import GangRun
 
         self._session.follow(self._view)
-        return GangSupervisor(self._view, token, spec, RunObserver(self._log_wait))
+        return GangRun(self._view, token, spec, workdir, self._log_wait)
 
     def _current(self) -> SnapshotView:
         """The view, which is kept current from now on."""

@@ -17,6 +17,7 @@ def collect(
     request: Any,
     response_type: type[R],
     items_of: Callable[[R], Iterable[T]],
+    enough: int | None = None,
 ) -> Future[list[T]]:
     """Fetch every page of one revision, starting again if the daemon has dropped that listing."""
     whole: Future[list[T]] = Future()
@@ -38,7 +39,7 @@ def collect(
             whole.set_exception(error)
         else:
             items.extend(items_of(page.result()))
-            if page.result().next_page_token:
+            if page.result().next_page_token and (enough is None or len(items) < enough):
                 fetch(page.result().next_page_token)
             else:
                 whole.set_result(items)

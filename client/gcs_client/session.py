@@ -157,6 +157,10 @@ class ClientSession(Api):
         view.update(record)
         return view
 
+    def _lease_id(self) -> str:
+        with self.ordered():
+            return self._hold_lease().id
+
     def _hold_lease(self) -> Lease:
         if self._closing:
             raise ClientClosed("the client is closed")

@@ -1,16 +1,16 @@
 """Runs an agent, from finding what the machine has to retiring its node."""
 
 import asyncio
-import resource
 import secrets
 import signal
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from typing import TypeVar
 
 import structlog
 
+from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
 from gcs.agent.host import container, offer
@@ -18,7 +18,7 @@ from gcs.agent.link.certificate import Certificate
 from gcs.agent.link.link import Link, enroll
 from gcs.agent.notice import NoticeCommand
 from gcs.agent.settings import NodeSettings
-from gcs.rpc import listen, make_server
+from gcs.rpc import listen, make_server, raise_descriptor_limit
 from gcs_common.model import limits
 from gcs_common.model.errors import GcsError
 from gcs_common.transport.connection import Connection
@@ -92,10 +92,8 @@ async def _serve(
     cleanup.callback(connection.close)
     identity = await _await_daemon(enroll(connection), connection)
 
-    # Each worker takes four descriptors, and the usual soft limit is too low for a large machine.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    holder = BundleHolder(gpus)
+    raise_descriptor_limit()
+    holder = BundleHolder(gpus, cleanup.enter_context(closing(Scratch(target))))
     server = make_server(make_router(holder), _KEEPALIVE)
     certificate = Certificate(identity)
     cleanup.callback(asyncio.create_task(certificate.keep_fresh(connection)).cancel)
@@ -110,6 +108,7 @@ async def _serve(
     cleanup.push_async_callback(server.stop, 0.01)
 
     await _await_daemon(link.add_nodes([spec]), connection)
+    holder.launches.linger = link.lease_grace or holder.launches.linger
     log.info("ready", node=spec.node_id, address=advertised.target, offers=dict(spec.resources))
     on_ready(spec.node_id)
     notice = NoticeCommand(settings.notice_command, settings.drain_deadline)

@@ -27,7 +27,7 @@ SECTIONS = {
     "Ask for groups": {
         "create": ("create", "Create groups from a spec file or from flags."),
         "plan": ("explain", "Say what a group would get, and change nothing."),
-        "wait": ("wait", "Wait until groups are placed."),
+        "wait": ("wait", "Wait until groups are placed, or jobs are done."),
         "pause": ("change", "Give a group's resources back, and keep its request."),
         "resume": ("change", "Let a paused group ask for resources again."),
         "remove": ("change", "Remove groups and free their resources."),
@@ -35,7 +35,11 @@ SECTIONS = {
     },
     "Run work": {
         "run": ("run", "Run a command as a gang, with one process for each bundle or GPU."),
-        "logs": ("logs", "Show the output of a detached run."),
+        "jobs": ("jobs", "List jobs, or describe one."),
+        "logs": ("logs", "Show a job's output."),
+        "exec": ("exec:exec_command", "Run a command beside a rank of a running job."),
+        "cancel": ("jobs", "Stop jobs, with notice."),
+        "rerun": ("jobs", "Submit a job again."),
     },
     "Look": {
         "status": ("status", "Show nodes, groups and pending demand."),

@@ -4,7 +4,7 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -79,31 +79,31 @@ def find_node(nodes: list[Node], typed: str) -> Node:
     return found[0]
 
 
-def _hasty_client(ctx: typer.Context) -> Client:
-    """A client that gives up soon, since a shell is waiting for it."""
+def complete(ctx: typer.Context, names: Callable[[Client], Iterable[str]]) -> list[str]:
+    """Offer a shell some names. It puts them on the command line unquoted, so only plain ones."""
     address, token, namespace = map(ctx.params.get, ("address", "token", "namespace"))
-    return gcs_client.connect(
-        address, token=token, namespace=namespace or "", timeout=_COMPLETION_SECONDS
-    )
+    with suppress(GcsError):
+        client = gcs_client.connect(
+            address, token=token, namespace=namespace or "", timeout=_COMPLETION_SECONDS
+        )
+        return sorted({name for name in names(client) if name and shlex.quote(name) == name})
+    return []
 
 
 def _complete_groups(ctx: typer.Context) -> list[str]:
-    with suppress(GcsError):
-        records = _hasty_client(ctx).api.list_groups().result()
-        return _words(record.name or text.short(record.placement_group_id) for record in records)
-    return []
+    def names(client: Client) -> Iterable[str]:
+        records = client.api.list_groups().result()
+        return (record.name or text.short(record.placement_group_id) for record in records)
+
+    return complete(ctx, names)
 
 
 def _complete_nodes(ctx: typer.Context) -> list[str]:
-    with suppress(GcsError):
-        nodes = [node for node in _hasty_client(ctx).nodes() if node.alive]
-        return _words(word for node in nodes for word in (node.hostname, text.short(node.node_id)))
-    return []
+    def names(client: Client) -> Iterable[str]:
+        nodes = [node for node in client.nodes() if node.alive]
+        return (word for node in nodes for word in (node.hostname, text.short(node.node_id)))
 
-
-def _words(names: Iterable[str]) -> list[str]:
-    """Shells put a completion on the command line unquoted, so only plain words are offered."""
-    return sorted({name for name in names if name and shlex.quote(name) == name})
+    return complete(ctx, names)
 
 
 def group_argument(metavar: str = "GROUP") -> Any:

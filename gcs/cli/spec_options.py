@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any
 
 import typer
@@ -89,6 +90,13 @@ TimeLimit = Annotated[
 ]
 
 
+class GroupSpecs(list[PlacementGroupSpec]):
+    """Groups to create."""
+
+    job: Mapping[str, Any] = MappingProxyType({})
+    """The arguments under `job` in the file of the last."""
+
+
 def read_specs(
     files: Files = None,
     name: Name = None,
@@ -104,7 +112,7 @@ def read_specs(
     repair_timeout: RepairTimeout = None,
     grace_period: GracePeriod = None,
     time_limit: TimeLimit = None,
-) -> list[PlacementGroupSpec]:
+) -> GroupSpecs:
     """The groups that the flags describe. Beside a file, flags override its name and policy."""
     flags = {
         "name": name,
@@ -130,20 +138,21 @@ def read_specs(
         shape = _layout(strategy, selectors or (), topology or ())
     shape["bundles"] = _parse_bundles(bundles, "--bundle")
     shape["fallback_options"] = list(map(_parse_fallback, fallback or ()))
-    return [build_spec(shape | overrides)]
+    return GroupSpecs([build_spec(shape | overrides)])
 
 
 with_specs = provide("specs", read_specs)
 """Gives a command these flags in place of its `specs: list[PlacementGroupSpec]`."""
 
 
-def _from_files(files: list[Path], overrides: dict[str, Any]) -> list[PlacementGroupSpec]:
+def _from_files(files: list[Path], overrides: dict[str, Any]) -> GroupSpecs:
     from gcs.config import spec  # Pydantic is slow to import, and flags do without it.
 
     build_spec({"bundles": [{"CPU": 1}], **overrides})  # So that no file is blamed for a flag.
-    specs = []
+    specs = GroupSpecs()
     for path in files:
         for arguments, document in spec.read_specs(path):
+            specs.job = arguments.pop("job", {})
             try:
                 specs.append(build_spec(arguments | overrides))
             except InvalidArgument as error:

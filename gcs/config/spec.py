@@ -20,6 +20,8 @@ from gcs_common.model import labels, limits
 from gcs_common.model.errors import InvalidArgument
 from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name, parse_resources
 from gcs_common.model.requirements import DEFAULT_GRACE_PERIOD, DEFAULT_REPAIR_TIMEOUT, STRATEGIES
+from gcs_common.work import runs
+from gcs_common.work.arrays import parse_array
 
 
 def _check_selector(selector: dict[str, str]) -> dict[str, str]:
@@ -116,6 +118,54 @@ class Fallback(_OptionFields):
     )
 
 
+class JobSection(Model):
+    """What `gcs run` runs in the group. Its flags override these keys."""
+
+    command: Text | list[Text] | None = Field(
+        None, description="A program and its arguments, or one line for `/bin/sh`."
+    )
+    per: Annotated[Literal["bundle", "gpu"], BeforeValidator(lambda given: str(given).lower())] = (
+        Field("bundle", description="What gets one process.")
+    )
+    max_restarts: int = Field(0, ge=0, description="How often to launch again after a failure.")
+    stall_timeout: Seconds | None = Field(
+        None, description="How long all ranks may be silent before that counts as a failure."
+    )
+    env: dict[str, Text] = Field(default_factory=dict, description="Variables for the ranks.")
+    workdir: Text | None = Field(
+        None, description="A folder to send and start in. A relative path starts from this file's."
+    )
+    cwd: Text | None = Field(None, description="The folder on the nodes, or within `workdir`.")
+    notice_signal: Text = Field("SIGTERM", description="The signal that asks the ranks to save.")
+    after: Annotated[
+        list[Text],
+        BeforeValidator(
+            lambda given: given if isinstance(given, list) else [given],
+            json_schema_input_type=str | list[str],
+        ),
+    ] = Field(default_factory=list, description="Jobs that must succeed first.")
+    array: Text | None = Field(None, description="One job for each index, as in `0-199%16`.")
+
+    @model_validator(mode="after")
+    def _check_values(self) -> Self:
+        with blaming("notice_signal"):
+            runs.parse_signal(self.notice_signal)
+        with blaming("env"):
+            runs.build_spec(["true"], env=self.env)
+        with blaming("command"):
+            runs.build_spec("true" if self.command is None else self.command)
+        with blaming("array"):
+            parse_array("0" if self.array is None else self.array)
+        return self
+
+    def arguments(self, folder: Path) -> dict[str, Any]:
+        """The keys that were given, for a file in this folder."""
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        if self.workdir is not None:
+            given["workdir"] = str(folder / Path(self.workdir).expanduser())
+        return given
+
+
 class SpecFile(_OptionFields):
     """A placement group: the shape that it prefers, and the shapes that it can also live with."""
 
@@ -158,6 +208,8 @@ class SpecFile(_OptionFields):
         None, description="How long it may hold bundles in all. Then it is removed, with notice."
     )
 
+    job: JobSection | None = Field(None, description="For `gcs run`. Other commands ignore it.")
+
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
         self._check(self.bundles)
@@ -170,6 +222,7 @@ class SpecFile(_OptionFields):
         plain = [bundle.model_copy(update={"label_selector": {}}) for bundle in self.bundles]
         arguments = self._arguments(self.bundles)
         arguments.pop("json_schema", None)
+        arguments.pop("job", None)
         arguments["fallback_options"] = [
             fallback._arguments(plain if fallback.bundles is None else fallback.bundles)
             for fallback in self.fallback_options
@@ -183,7 +236,9 @@ def read_specs(path: Path) -> Iterator[tuple[dict[str, Any], Document]]:
     if not found:
         raise InvalidArgument(f"{path}: holds no group; a spec needs at least `bundles`")
     for document in found:
-        yield document.validate(SpecFile).arguments(), document
+        spec = document.validate(SpecFile)
+        job = {"job": spec.job.arguments(path.parent)} if spec.job else {}
+        yield spec.arguments() | job, document
 
 
 def locate(error: InvalidArgument, document: Document) -> InvalidArgument:

@@ -2,6 +2,6 @@
 
 from gcs.rpc.call import Call
 from gcs.rpc.router import Router
-from gcs.rpc.server import KeyPair, listen, make_server
+from gcs.rpc.server import KeyPair, listen, make_server, raise_descriptor_limit
 
-__all__ = ["Call", "KeyPair", "Router", "listen", "make_server"]
+__all__ = ["Call", "KeyPair", "Router", "listen", "make_server", "raise_descriptor_limit"]

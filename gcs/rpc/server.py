@@ -1,6 +1,7 @@
 """Puts a `Router` behind a gRPC server, as plain methods and as the multiplexed stream."""
 
 import asyncio
+import resource
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
@@ -59,6 +60,12 @@ def make_server(router: Router[P], options: Mapping[str, int] | None = None) -> 
     }
     merged = {**defaults, **(options or {})}
     return grpc.aio.server(interceptors=[_AuthInterceptor(router)], options=list(merged.items()))
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit is too low for a connection to each node, or pipes to each worker."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def listen(

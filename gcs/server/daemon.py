@@ -15,6 +15,7 @@ from gcs.server.auth.certificates import Certificates
 from gcs.server.auth.credentials import CredentialFiles, PublishedCredentials
 from gcs.server.data_dir import DataDir
 from gcs.server.election import LeaderElection
+from gcs.server.jobs.spool import Spool
 from gcs.server.liveness.leases import keepalive_options
 from gcs.server.settings import Settings
 from gcs.server.term import SERVICES
@@ -37,12 +38,16 @@ async def serve(settings: Settings) -> AsyncIterator[PublishedCredentials]:
     """Run a daemon for the length of a block, which gets its address and admin token."""
     # The state is many small objects that live long, so collections are kept small or rare.
     gc.set_threshold(10_000, 5, 400)
+    rpc.raise_descriptor_limit()
     address = Address.parse(settings.listen, "listen")
     async with AsyncExitStack() as stack:
         data = stack.enter_context(closing(DataDir(settings.data_dir or local.default_data_dir())))
         location = settings.store or data.database
         store = stack.enter_context(closing(open_store(location, settings.leader_timeout)))
-        election = LeaderElection(settings, store)
+        spool = stack.enter_context(closing(Spool(data.path, settings)))
+        await spool.open()
+        stack.push_async_callback(_cancel, asyncio.create_task(spool.maintain()))
+        election = LeaderElection(settings, store, spool)
         identity, router = election.identity, election.router
         server = rpc.make_server(router, keepalive_options(settings))
         checks = health.aio.HealthServicer()

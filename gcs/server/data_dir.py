@@ -17,7 +17,10 @@ class DataDir:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # So that the cluster's keys go into no commit, and no job's workdir.
+                self.write(".gitignore", b"*\n")
             lock = _try_lock(self.path)
         except OSError as error:
             raise FailedPrecondition(f"cannot use {self.path} for data: {error.strerror}") from None

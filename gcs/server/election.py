@@ -13,6 +13,7 @@ from gcs.server.auth import access
 from gcs.server.auth.identity import Identity
 from gcs.server.auth.principal import Principal
 from gcs.server.engine.loop import Loop
+from gcs.server.jobs.spool import Spool
 from gcs.server.settings import Settings
 from gcs.server.term import SERVICES, Term
 from gcs.store import Standby, Store, StoreError, Table
@@ -28,9 +29,9 @@ _CHECK_INTERVAL = 0.25
 class LeaderElection:
     """A failed commit and a lost election are alike: the term ends, and the next one reloads."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, spool: Spool) -> None:
         self._settings = settings
-        self._store = store
+        self._store, self._spool = store, spool
         self._term: Term | None = None
         self._suspended_for = ""
         """Why it is not serving. A cause that repeats is logged once."""
@@ -81,7 +82,7 @@ class LeaderElection:
         if self._store.read(Table.CLUSTER) != self._cluster_record:
             raise FailedPrecondition("the store was emptied or restored; restart this daemon")
         with _loading_state():
-            self._term = Term(self._settings, self._store, self.identity, self.router)
+            self._term = Term(self._settings, self._store, self._spool, self.identity, self.router)
         self.on_term(self._term.loop)
         self._suspended_for = ""
         return self._term

@@ -71,7 +71,14 @@ class Settings(core.SchedulerSettings):
         3600.0, "Seconds for which removed groups and dead nodes can still be read."
     )
     run_retention: float = _setting(
-        7 * 86400.0, "Seconds for which the output of a detached run can be read after its end."
+        7 * 86400.0, "Seconds for which the output of a job that has ended is kept."
+    )
+    job_retention: float = _setting(
+        30 * 86400.0,
+        "Seconds for which the record and the workdir of a job are kept after its end.",
+    )
+    spool_limit: int = _setting(
+        10 << 30, "Bytes of disk for jobs' output and workdirs. They take at most half of its room."
     )
     outcome_retention: float = _setting(
         300.0, "Seconds for which a write's request_id is remembered."
@@ -96,10 +103,14 @@ class Settings(core.SchedulerSettings):
                 f"outcome_retention: must be above {limits.RETRY_SECONDS} seconds, "
                 "for which clients repeat a write"
             )
+        self._check_sizes_and_ports()
+
+    def _check_sizes_and_ports(self) -> None:
         if self.watch_window < 0:
             raise InvalidArgument("watch_window: may not be negative")
-        if self.backlog_limit < 1 << 20:
-            raise InvalidArgument(f"backlog_limit: must be at least {1 << 20} bytes")
+        for name in ("backlog_limit", "spool_limit"):
+            if getattr(self, name) < 1 << 20:
+                raise InvalidArgument(f"{name}: must be at least {1 << 20} bytes")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidArgument("tls_cert and tls_key: give both or neither")
         if not Address.parse(self.dashboard_listen, "dashboard_listen").is_loopback:

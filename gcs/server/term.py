@@ -10,7 +10,10 @@ from gcs.server.engine.busy_poll import BusyPoll
 from gcs.server.engine.loop import Loop
 from gcs.server.engine.pages import Listings
 from gcs.server.engine.state import DaemonState
+from gcs.server.jobs.controller import JobController
 from gcs.server.jobs.service import RunService
+from gcs.server.jobs.spool import Spool
+from gcs.server.jobs.table import JobTable
 from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.leases import Leases
 from gcs.server.recovery.quarantine import Quarantine
@@ -24,7 +27,7 @@ from gcs.server.services.tokens import TokenService
 from gcs.server.services.watches import Watches
 from gcs.server.settings import Settings
 from gcs.server.telemetry.audit import AuditLog
-from gcs.store import Store, Table
+from gcs.store import Store
 from gcs_common.model.errors import DaemonFault, Unavailable
 from gcs_protos.v1 import (
     autoscaler_service_pb2,
@@ -54,19 +57,27 @@ class Term:
     """Loads the state and serves it. A failure ends the term, and all that it held in memory."""
 
     def __init__(
-        self, settings: Settings, store: Store, identity: Identity, router: Router[Principal]
+        self,
+        settings: Settings,
+        store: Store,
+        spool: Spool,
+        identity: Identity,
+        router: Router[Principal],
     ) -> None:
         state = DaemonState(store, settings, clock.now())
         loop = Loop(state, min(_LONGEST_TICK, settings.node_timeout / 10), self.fail)
         leases = Leases(loop, settings)
-        agents = Agents(loop, identity, settings.node_timeout)
+        agents = Agents(loop, identity, settings)
         watches, listings = Watches(state, settings.watch_window), Listings()
         polls = Polls(state, identity.cluster_id)
         identity.tokens.load()
         quarantine = Quarantine(loop, identity)
         tokens = TokenService(loop, identity, router, listings)
-        runs = self._runs = RunService(loop, identity, store.read(Table.RUNS), settings)
-        loop.observers = [agents, watches, leases, listings, polls, tokens, runs, AuditLog(loop)]
+        table = spool.users = JobTable(state, store)
+        jobs = self.jobs = JobController(
+            loop, table, identity, leases, spool, settings.job_retention
+        )
+        loop.observers = [agents, watches, leases, listings, polls, tokens, jobs, AuditLog(loop)]
         loop.observers.append(BusyPoll(settings.busy_poll))
         self.failure = loop.stopped
         """Fails with the cause if the term cannot go on."""
@@ -75,7 +86,7 @@ class Term:
             {
                 _GROUPS: GroupService(loop, identity, agents, leases, watches, listings),
                 _TOKENS: tokens,
-                _RUNS: runs,
+                _RUNS: RunService(loop, table, jobs, spool),
                 _NODES: NodeService(loop, identity, agents, quarantine, listings, settings),
                 _BACKUPS: BackupService(loop, store, quarantine, listings),
                 _AUTOSCALER: AutoscalerService(loop, listings, polls),
@@ -97,7 +108,7 @@ class Term:
         self._router.suspend(cause)
         self.loop.stop()
         self._agents.close()
-        self._runs.close()
+        self.jobs.close()
 
     def fail(self, error: Exception) -> None:
         """End the term because its state can no longer be trusted."""

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, Store, StoreError, Table, check_format
+from gcs.store.ended_jobs import JobQuery
 from gcs.store.sqlite import SqliteStore
 from gcs_common.model.errors import FailedPrecondition
 
 __all__ = [
     "FORMAT_VERSION",
     "Changes",
+    "JobQuery",
     "SqliteStore",
     "Standby",
     "Store",

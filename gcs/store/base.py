@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
+from gcs.store.ended_jobs import JobQuery
 from gcs_common.model.errors import FailedPrecondition, Unavailable
 
 FORMAT_VERSION = 2
@@ -17,7 +18,8 @@ class Table(StrEnum):
     NODES = "nodes"  # Node, by sequence
     OUTCOMES = "outcomes"  # Outcome, by sequence
     QUOTAS = "quotas"  # Quota, by sequence
-    RUNS = "runs"  # StoredRun, in the order in which they were started
+    JOBS = "jobs"  # StoredJob, in the order in which they were submitted
+    ENDED_JOBS = "ended_jobs"  # StoredJob; see `ended_jobs.py`
     TOKENS = "tokens"  # StoredToken, by a random key
     USAGE = "usage"  # UsagePoint, by its second and its owner's number
 
@@ -57,6 +59,9 @@ class Store(Protocol):
 
     def read(self, table: Table) -> list[tuple[int, bytes]]:
         """All records of a table, in the order of their keys."""
+
+    def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
+        """Some records of `Table.ENDED_JOBS`."""
 
     def commit(self, changes: Changes, *, sync: bool = True) -> None:
         """Apply all changes or none. Without `sync`, a power cut may undo the commit."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from gcs.store.base import FORMAT_VERSION
+from gcs.store.version_2 import turn_runs_into_jobs
 
 Read: TypeAlias = Callable[[str], Iterable[tuple[int, bytes]]]
 """The records of a table, by its name, which may be one that only an earlier version had."""
@@ -34,7 +35,7 @@ class Tables(dict[str, dict[int, bytes]]):
         return changes
 
 
-STEPS: dict[int, Sequence[Callable[[Tables], None]]] = {2: []}
+STEPS: dict[int, Sequence[Callable[[Tables], None]]] = {2: [turn_runs_into_jobs]}
 """For each version, the steps that lead to it from the one before."""
 
 

@@ -3,9 +3,11 @@
 import threading
 import time
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, Standby, StoreError, Table, check_format
+from gcs.store.ended_jobs import JobColumns, JobQuery, schema
 from gcs.store.leadership import LEASE, LeaderLock
 from gcs.store.migrations import migrate
 from gcs.store.session import TIMEOUT, DatabaseUrl, PostgresSession
@@ -24,6 +26,9 @@ _SETUP = """
     WHERE current_setting('synchronous_commit') = 'off'
 """
 
+_ENDED_JOBS = "gcs_ended_jobs"
+_ENDED_JOBS_SCHEMA = "; ".join(schema(_ENDED_JOBS, "bigint", 'text COLLATE "C"', "bytea"))
+
 _CREATE = f"""
     DO $$ BEGIN
         PERFORM pg_advisory_xact_lock(hashtext('gcs-placement'));
@@ -34,6 +39,11 @@ _CREATE = f"""
             CREATE TABLE gcs_records (
                 kind text COLLATE "C", key bigint, record bytea NOT NULL, PRIMARY KEY (kind, key)
             );
+        END IF;
+        IF NOT EXISTS (
+            SELECT FROM pg_tables WHERE schemaname = current_schema AND tablename = '{_ENDED_JOBS}'
+        ) THEN
+            {_ENDED_JOBS_SCHEMA};
         END IF;
     END $$
 """
@@ -64,13 +74,29 @@ _COMMIT = """
     written AS (
         INSERT INTO gcs_records SELECT * FROM changes WHERE record IS NOT NULL
         ON CONFLICT (kind, key) DO UPDATE SET record = excluded.record
-    )
+    ){more}
     SELECT CASE WHEN NOT %(sync)s THEN set_config('synchronous_commit', 'off', true) END FROM fence
 """
+_WRITE_ENDED_JOBS = f""",
+    collected AS (
+        DELETE FROM {_ENDED_JOBS} USING fence WHERE key = ANY(%(collected)b::bigint[])
+    ),
+    ended AS (
+        INSERT INTO {_ENDED_JOBS} SELECT given.* FROM fence, unnest(
+            %(key)b::bigint[], %(record)b::bytea[], %(id)b::text[], %(namespace)b::text[],
+            %(name)b::text[], %(state)b::int[], %(array_id)b::text[], %(group_id)b::text[]
+        ) given
+    )
+"""
+_PLAIN_COMMIT, _COMMIT_WITH_JOBS = (_COMMIT.format(more=more) for more in ("", _WRITE_ENDED_JOBS))
 
 _INSERT = "INSERT INTO gcs_records VALUES (%(kind)s, %(key)s, %(record)s) ON CONFLICT DO NOTHING"
 _READ = f"""
     SELECT key, record FROM gcs_records WHERE kind = %(kind)s AND key > %(after)s::bigint
+    ORDER BY key LIMIT {_READ_ROWS}
+"""
+_READ_ENDED_JOBS = f"""
+    SELECT key, record FROM {_ENDED_JOBS} WHERE key > %(after)s::bigint
     ORDER BY key LIMIT {_READ_ROWS}
 """
 
@@ -137,22 +163,30 @@ class PostgresStore:
         rows: list[tuple[int, bytes]] = []
         while True:
             values = {"kind": str(table), "after": rows[-1][0] if rows else -1}
-            page = self._connected().run(_READ, values, _READ_TIMEOUT)
+            statement = _READ_ENDED_JOBS if table == Table.ENDED_JOBS else _READ
+            page = self._connected().run(statement, values, _READ_TIMEOUT)
             rows += page
             if len(page) < _READ_ROWS:
                 return rows
+
+    def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
+        return self._connected().run(*query.select(_ENDED_JOBS, "%({})s".format), _READ_TIMEOUT)
 
     def commit(self, changes: Changes, *, sync: bool = True) -> None:
         kinds: list[str] = []
         keys: list[int] = []
         records: list[bytes | None] = []
         for table, changed in changes.items():
-            kinds += [str(table)] * len(changed)
-            keys += changed.keys()
-            records += changed.values()
-        size = sum(len(record or b"") + 100 for record in records)
+            if table != Table.ENDED_JOBS:
+                kinds += [str(table)] * len(changed)
+                keys += changed.keys()
+                records += changed.values()
         values = {"kinds": kinds, "keys": keys, "records": records, "sync": sync}
-        self._write(_COMMIT, values, TIMEOUT + size / _SLOWEST_BYTES_PER_SECOND)
+        if ended := changes.get(Table.ENDED_JOBS, {}):
+            values |= _ended_job_values(ended)
+        size = sum(len(record or b"") + 100 for record in chain(records, ended.values()))
+        statement = _COMMIT_WITH_JOBS if ended else _PLAIN_COMMIT
+        self._write(statement, values, TIMEOUT + size / _SLOWEST_BYTES_PER_SECOND)
 
     def insert(self, table: Table, key: int, record: bytes) -> None:
         self._connected().run(_INSERT, {"kind": table.value, "key": key, "record": record})
@@ -188,3 +222,10 @@ class PostgresStore:
             raise FailedPrecondition(f"{self._database} is damaged: gcs_term has {len(rows)} rows")
         check_format(rows[0][1], self._database)
         return int(rows[0][0]), int(rows[0][1])
+
+
+def _ended_job_values(changed: Mapping[int, bytes | None]) -> dict[str, object]:
+    rows = [(key, job, *JobColumns.of(job)) for key, job in changed.items() if job is not None]
+    names = ("key", "record", *JobColumns._fields)
+    values: dict[str, object] = {name: [row[at] for row in rows] for at, name in enumerate(names)}
+    return values | {"collected": [key for key, job in changed.items() if job is None]}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gcs.store.base import FORMAT_VERSION, Changes, StoreError, Table, check_format
+from gcs.store.ended_jobs import JobColumns, JobQuery, schema
 from gcs.store.migrations import migrate
 from gcs_common.model.errors import FailedPrecondition
 
@@ -18,6 +19,7 @@ _NO_JOURNAL = "PRAGMA journal_mode = MEMORY;"
 _SETUP = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
 _SCHEMA = [
     "CREATE TABLE IF NOT EXISTS term AS SELECT 0 AS term",
+    *schema(Table.ENDED_JOBS, "INTEGER", "TEXT", "BLOB"),
     *(
         f"CREATE TABLE IF NOT EXISTS {t} (key INTEGER PRIMARY KEY, record BLOB NOT NULL)"
         for t in Table
@@ -65,10 +67,10 @@ class SqliteStore:
             return int(_value(self._db, "SELECT term FROM term"))
 
     def read(self, table: str) -> list[tuple[int, bytes]]:
-        try:
-            return self._db.execute(f"SELECT key, record FROM {table} ORDER BY key").fetchall()
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot read {self._path}: {error}") from error
+        return self._select(f"SELECT key, record FROM {table} ORDER BY key", {})
+
+    def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
+        return self._select(*query.select(Table.ENDED_JOBS, ":{}".format))
 
     def commit(self, changes: Changes, *, sync: bool = True) -> None:
         with self._transaction(sync):
@@ -91,9 +93,19 @@ class SqliteStore:
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
+    def _select(self, query: str, values: dict[str, object]) -> list[tuple[int, bytes]]:
+        try:
+            return self._db.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot read {self._path}: {error}") from error
+
     def _write(self, changes: Changes) -> None:
         for table, records in changes.items():
-            if written := [row for row in records.items() if row[1] is not None]:
+            written = [(key, record) for key, record in records.items() if record is not None]
+            if table == Table.ENDED_JOBS:
+                rows = [(*row, *JobColumns.of(row[1])) for row in written]
+                self._db.executemany(f"REPLACE INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            elif written:
                 self._db.executemany(f"REPLACE INTO {table} VALUES (?, ?)", written)
             if len(written) < len(records):
                 deleted = [(key,) for key, record in records.items() if record is None]

@@ -15,6 +15,7 @@ def read_all(buffer, cursor):
     found = []
     while cursor < buffer.end:
         output, cursor = buffer.read(cursor)
+        buffer.acknowledge(cursor)
         found += output
     return found
 

@@ -42,7 +42,7 @@ def test_commands_import_only_what_they_use(gcs, arguments, unused):
     imported = set(re.findall(r"\| +([\w.]+)$", log, re.MULTILINE))
     assert "typer" in imported
     assert not imported & {"ruamel", "numpy", "structlog", "cryptography", *unused}
-    assert not imported & {"cloudpickle", "gcs_client.work", "gcs_common.work.gang"}
+    assert not imported & {"cloudpickle", "gcs_client.work", "gcs_common.work.machine"}
 
 
 def test_errors_name_the_next_step(alone):

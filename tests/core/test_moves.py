@@ -41,6 +41,24 @@ def test_a_claim_survives_a_restart_and_the_work_gets_its_full_grace(world):
     assert (group.option, rival.state) == (0, "PENDING")
 
 
+@pytest.mark.parametrize("removed", [False, True])
+def test_the_members_of_an_array_upgrade_one_at_a_time(world, removed):
+    world.add_node("cpu", CPU=4)
+    policy = {"upgrade": True, "working": True, "array_id": "servers"}
+    members = [world.create(gpu(1), cpu(1), **policy) for _ in range(3)]
+    world.add_node("gpu", GPU=3)
+    world.restart()
+    while members:
+        (moving,) = [member for member in members if member.reason == "UPGRADE"]
+        members.remove(moving)
+        for member in members:
+            assert "another member" in world.scheduler.explain(member.id, world.now).summary
+        world.remove(moving) if removed else world.finish_work(moving)
+        world.wait(world.settings.upgrade_cooldown - 1)
+        assert not any(member.reason for member in members)
+        world.wait(1)
+
+
 def test_an_upgrade_may_reuse_its_own_bundles(world):
     world.add_node("a", CPU=4)
     neighbour = world.create(cpu(1))

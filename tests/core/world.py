@@ -106,10 +106,12 @@ class World(invariants.Books):
         for node_id in node_ids:
             self.add_node(node_id, labels, **resources)
 
-    def create(self, *options, name="", namespace="default", owner="", working=False, **policy):
+    def create(
+        self, *options, name="", namespace="default", owner="", working=False, array_id="", **policy
+    ):
         sequence = next(self.sequence)
         asked = requirements(*options, **policy)
-        new = GroupSpec(f"g{sequence}", sequence, name, namespace, "", asked, owner)
+        new = GroupSpec(f"g{sequence}", sequence, name, namespace, "", asked, owner, array_id)
         if working:
             self.working.add(new.id)
         self.do(self.scheduler.create, [new])

@@ -21,7 +21,7 @@ from tests.integration.garbling import Garbler
 from tests.integration.raw import Caller, group_spec, paths_of
 
 METHODS = dict(zip(paths_of(SERVICES), (m for s in SERVICES for m in s.methods), strict=True))
-MAY_WAIT = ("WaitPlacementGroup", "PollCluster", "ReadRunLog")
+MAY_WAIT = ("WaitPlacementGroup", "PollCluster", "ReadRunLog", "WaitJob")
 REFUSALS = {
     error.code
     for error in errors.GcsError.__subclasses__()
@@ -108,7 +108,7 @@ def test_every_method_refuses_a_request_that_is_too_large(plain):
 def test_every_method_refuses_a_request_full_of_empty_parts(plain):
     for path, method in METHODS.items():
         for field in method.input_type.fields:
-            if field.is_repeated and field.number < 16:
+            if field.is_repeated and field.number < 16 and not field.is_packed:
                 empty = bytes([field.number << 3 | 2, 0])
                 payload = empty * (limits.REQUEST_BYTES // 2)
                 assert plain.status(path, payload, plain.secret) == "INVALID_ARGUMENT", field.name

@@ -52,6 +52,40 @@ def test_commands_save_under_a_pause_and_are_launched_again_for_free(
     assert run.result() == [0, 0]
 
 
+@pytest.mark.parametrize(
+    "wrapping",
+    [
+        '"$@" 2>&1 | tee log',
+        'exec > >(tee log) 2>&1; "$@"; echo "went on"',
+        'echo data | "$@" | cat | cat > log',
+        'trap "echo tidied" EXIT; sh -c \'"$@" | tee log; :\' sh "$@"',
+        'trap "echo trapped" TERM; "$@" | tee log',
+        'trap exit TERM; "$@" > log & wait',
+        'timeout 600 sh -c \'"$@" > log; :\' sh "$@"',
+    ],
+)
+def test_notice_reaches_a_program_however_a_script_wraps_it(place, marks, wrapping):
+    trainer = """if True:
+        import os, pathlib, signal, subprocess, sys, time
+        helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        signal.signal(signal.SIGTERM, lambda *_: pathlib.Path("saving").write_text("1"))
+        pathlib.Path("ready").write_text("1")
+        while not os.path.exists("saved"):
+            time.sleep(0.01)
+        print("saved" if helper.poll() is None else "its helper was killed")
+        helper.kill()
+    """
+    command = ["bash", "-c", wrapping, "bash", sys.executable, "-c", trainer]
+    job = place.client.submit(command, cwd=marks.folder, grace_period=LONG)
+    marks.wait("ready")
+    job.cancel()
+    marks.wait("saving")
+    assert job.state() == "RUNNING"
+    marks.set("saved")
+    job.result(60)
+    assert (marks.folder / "log").read_text() == "saved\n" and "went on" not in job.logs()
+
+
 def test_a_function_moves_to_the_better_option_when_it_has_saved(
     gcs_cluster, client, marks, background
 ):

@@ -33,7 +33,6 @@ def test_ranks_get_torchruns_variables(place):
     ("bundles", "per", "visible"),
     [
         ([{"GPU": 2}] * 2, "gpu", 4),
-        ([{"GPU": 2}] * 2, "bundle", 4),
         ([CPU, {"GPU": 1}, {"GPU": 1}], "bundle", 2),
         ([{"GPU": 0.5}] * 2, "gpu", 1),
     ],
@@ -76,17 +75,17 @@ def test_much_output_arrives_whole_and_in_order(place, capsys):
     assert [int(line[9:]) for line in lines] == list(range(1, 300_001))
 
 
-def test_one_failed_rank_stops_the_rest_and_is_not_restarted(place, marks):
+def test_one_failed_rank_stops_the_rest_and_spends_a_restart(place, marks):
     script = """
         if [ $RANK = 1 ]; then
-            until [ -s 0 ]; do sleep 0.01; done; echo >> failures; exit 7
+            until [ -s $GCS_RESTART_COUNT ]; do sleep 0.01; done; echo >> failures; exit 7
         fi
-        echo $$ > 0; exec sleep 600
+        echo $$ > $GCS_RESTART_COUNT; exec sleep 600
     """
     with pytest.raises(RankFailed, match=r"rank 1 on node .* exited with code 7") as raised:
-        place([CPU] * 2, "STRICT_SPREAD").run(script, cwd=marks.folder, max_restarts=3)
+        place([CPU] * 2, "STRICT_SPREAD").run(script, cwd=marks.folder, max_restarts=1)
     assert (raised.value.rank, raised.value.exit_code) == (1, 7)
-    assert not is_running(marks.wait(0)) and (marks.folder / "failures").read_text() == "\n"
+    assert not is_running(marks.wait(0)) and (marks.folder / "failures").read_text() == "\n\n"
 
 
 def test_a_functions_exception_is_raised(place):

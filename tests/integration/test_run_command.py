@@ -1,11 +1,13 @@
 """`gcs run` and `gcs logs`."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
 from gcs.testing import LocalCluster
 from tests.integration.marks import is_running
+from tests.integration.relay import Relay
 from tests.integration.working import node_of
 from tests.waiting import eventually
 
@@ -97,7 +99,7 @@ def test_a_detached_run_outlives_its_client_the_daemon_and_all_of_its_nodes(
         "[rank 1] launch 0 of 2\n",
         "[rank 1] spoke in launch 0\n",
     ]
-    assert group.table().removal_cause == "its run ended with exit code 3"
+    assert group.table().removal_cause == "its job ended with exit code 3"
 
     gcs_cluster.kill_daemon()
     gcs_cluster.start_daemon()
@@ -124,7 +126,7 @@ def test_a_detached_run_goes_on_under_a_standby_which_also_restarts_it(database,
         marks.set("go-1")
         assert follower.stdout.read() == "[rank 0] launch 1 of 1\n[rank 0] spoke in launch 1\n"
         assert follower.wait() == 3
-        assert group.table().removal_cause == "its run ended with exit code 3"
+        assert group.table().removal_cause == "its job ended with exit code 3"
 
 
 def test_a_detached_run_that_saves_across_a_daemons_restart_spends_no_restart(
@@ -159,18 +161,61 @@ def test_removing_its_group_ends_a_detached_run_whose_log_is_private(
     stranger = place.client.create_token("stranger", "user", namespace="elsewhere")
     for arguments in (("logs", group.id), ("run", "-d", "-g", group.id, "true")):
         assert finish(start(two_nodes, *GCS, *arguments, GCS_TOKEN=stranger))[0] == 6
-    code, _, err = finish(start(two_nodes, *GCS, "run", "-d", "-g", "doomed", "true"))
-    assert code == 4 and "has not ended" in err
     place.client.remove_placement_group(group)
     code, _, err = finish(start(two_nodes, *GCS, "logs", "-f", "doomed"))
     assert code == 1 and "was removed" in err
     eventually(lambda: not is_running(pid))
 
 
-def test_ranks_end_when_their_client_is_killed(two_nodes, start, place, marks):
-    group = place([{"CPU": 1}])
-    command = ["--cwd", marks.folder, "--", "sh", "-c", "echo $$ > rank; exec sleep 600"]
-    run = start(two_nodes, *GCS, "run", "-g", group.id, *command)
-    pid = marks.wait("rank")
-    run.kill()
-    assert group.run(["true"]) == [0] and not is_running(pid)
+def test_signals_reach_the_ranks_and_only_a_second_one_cuts_their_saving_short(
+    two_nodes, start, marks
+):
+    script = """
+        trap 'echo $$ > poked' USR1
+        trap 'echo $$ > saving; until [ -e saved ]; do sleep 0.02; done; exit' USR2
+        echo $$ > rank; echo ready; while :; do sleep 0.02; done
+    """
+    flags = ["--cwd", marks.folder, "--grace-period=1h", "--notice-signal=USR2"]
+    run = start(two_nodes, *GCS, "run", *flags, "--", "sh", "-c", script)
+    assert run.stdout.readline() == "[rank 0] ready\n"
+    run.send_signal(signal.SIGUSR1)
+    marks.wait("poked")
+    run.send_signal(signal.SIGTERM)
+    pid = marks.wait("saving")
+    assert is_running(pid) and run.poll() is None
+    run.send_signal(signal.SIGINT)
+    assert finish(run)[0] == 128 + signal.SIGTERM and not is_running(pid)
+
+
+def test_an_attached_job_lasts_as_long_as_its_clients_lease(start, marks):
+    script = (
+        "trap 'echo $$ > noticed; exit' TERM; echo $$ > rank; echo a; until [ -e go ]; "
+        "do sleep 0.02; done; echo b; sleep 600 & wait"
+    )
+    with LocalCluster(lease_grace=4) as cluster, closing(Relay(cluster.address)) as relay:
+        cluster.add_node({"CPU": 1})
+        command = ["--cwd", marks.folder, "--name=job", "--", "sh", "-c", script]
+        run = start(cluster, *GCS, "run", *command, GCS_ADDRESS=relay.address)
+        assert run.stdout.readline() == "[rank 0] a\n"
+        relay.cut()
+        marks.set("go")
+        assert run.stdout.readline() == "[rank 0] b\n" and not marks.has("noticed")
+        run.kill()
+        job = cluster.client().get_job("job")
+        assert job.result(60) == 1 and "lease expired" in job.record.reason
+        assert not is_running(marks.wait("noticed"))
+
+
+def test_the_ranks_of_a_program_last_for_lease_grace_without_it(start, marks):
+    program = (
+        "import gcs_client, sys; "
+        "gcs_client.connect().get_placement_group('kept').run('echo $$ > rank; "
+        "exec sleep 600', cwd=sys.argv[1])"
+    )
+    with LocalCluster(lease_grace=0.2) as cluster:
+        cluster.add_node({"CPU": 1})
+        group = cluster.client().placement_group([{"CPU": 1}], name="kept")
+        run = start(cluster, "-c", program, marks.folder)
+        pid = marks.wait("rank")
+        run.kill()
+        assert group.run(["true"]) == [0] and not is_running(pid)

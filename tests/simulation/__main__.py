@@ -5,6 +5,7 @@ import itertools
 import random
 
 from tests.simulation.backlog import Backlog
+from tests.simulation.jobs import JobSimulation
 from tests.simulation.simulation import Simulation
 
 
@@ -14,6 +15,7 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first")
     parser.add_argument("--verbose", action="store_true", help="print every event")
     parser.add_argument("--backlog", type=int, metavar="SEEDS", help="simulate long jobs instead")
+    parser.add_argument("--jobs", action="store_true", help="run jobs, in place of bare groups")
     given = parser.parse_args()
     print(f"from seed {given.seed}", flush=True)
     if given.backlog:
@@ -26,9 +28,10 @@ def main():
     events = 0
     for runs, seed in enumerate(itertools.count(given.seed), 1):
         try:
-            simulation = Simulation(seed, given.verbose).run()
+            simulation = (JobSimulation if given.jobs else Simulation)(seed, given.verbose).run()
         except Exception as error:
-            error.add_note(f"To replay: make simulate ARGS='--seed {seed} --events 1 --verbose'")
+            flags = f"--seed {seed} --events 1 --verbose{' --jobs' * given.jobs}"
+            error.add_note(f"To replay: make simulate ARGS='{flags}'")
             raise
         events += simulation.events
         if events >= given.events:

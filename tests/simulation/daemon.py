@@ -21,7 +21,8 @@ class Daemon:
         self.process = Process(simulation.timeline)
         asyncio._set_running_loop(self.process)
         self.router = Router(SERVICES, authenticate=None)
-        term = Term(simulation.settings, simulation.disk, simulation.identity, self.router)
+        stores = simulation.disk, simulation.spool
+        term = self.term = Term(simulation.settings, *stores, simulation.identity, self.router)
         self.auditor = Auditor(simulation, term.loop.state.scheduler)
         term.loop.observers.insert(0, self.auditor)
         term.loop._on_failure = self._fail

@@ -1,8 +1,10 @@
 """A store in memory, which can fail in a commit and lose what was not synced."""
 
+import math
 from collections import defaultdict
 
-from gcs.store import StoreError
+from gcs.store import StoreError, Table
+from gcs.store.ended_jobs import JobColumns
 
 
 class Disk:
@@ -28,6 +30,10 @@ class Disk:
             _apply(rows, changes.get(table, {}))
         return sorted(rows.items())
 
+    def find_jobs(self, query):
+        rows = self.read(Table.ENDED_JOBS)[::-1]
+        return [row for row in rows if _matches(query, *row)][: query.limit]
+
     def insert(self, table, key, record):
         self.synced[table].setdefault(key, record)
 
@@ -49,6 +55,15 @@ class Disk:
             for table, rows in changes.items():
                 _apply(self.synced[table], rows)
         self._unsynced.clear()
+
+
+def _matches(query, key, record):
+    columns = JobColumns.of(record)
+    equal = all(
+        getattr(query, name, None) in (None, has) for name, has in columns._asdict().items()
+    )
+    within = (query.after or 0) < key < (math.inf if query.before is None else query.before)
+    return equal and within and columns.id.startswith(query.id_prefix or "")
 
 
 def _apply(rows, changes):

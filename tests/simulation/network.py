@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from gcs.rpc import Call
 from gcs.server.auth.principal import Principal, Role
-from gcs_common.model.errors import GcsError, Unavailable
+from gcs_common.model.errors import GcsError, Unauthenticated, Unavailable
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1.multiplex_service_pb2 import MultiplexRequest
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
@@ -46,12 +46,12 @@ class Pipe:
 
 
 class Stream:
-    """Stands for the daemon's end of `Multiplex`, and is the outbox of its calls."""
+    """Stands for a server's end of `Multiplex`, and is the outbox of its calls."""
 
-    def __init__(self, simulation, line):
-        self._simulation, self._line = simulation, line
-        self._router = simulation.daemon.router
-        self._up = Pipe(simulation, simulation.daemon.process)
+    def __init__(self, simulation, line, server, identify=lambda: ADMIN):
+        self._simulation, self._line, self._identify = simulation, line, identify
+        self._router = server.router
+        self._up = Pipe(simulation, server.process)
         self._down = Pipe(simulation, line.process)
         self._calls = {}
         self._reports = []
@@ -75,12 +75,20 @@ class Stream:
     def admit(self, call, size):
         pass
 
+    async def drained(self):
+        pass
+
     def put(self, frame):
         assert frame.code != GcsError.code, frame.details
         self._down.send(self._line.deliver, frame)
 
     def _start(self, frame):
-        call = Call(frame.call_id, None if frame.one_way else self, ADMIN, "")
+        call = Call(frame.call_id, None if frame.one_way else self, None, "")
+        try:
+            call.principal = self._identify()
+        except Unauthenticated as error:
+            call.fail(error)
+            return
         if not frame.one_way:
             self._calls[frame.call_id] = call
             call.on_close(partial(self._calls.pop, frame.call_id))
@@ -119,7 +127,7 @@ class Line(Connection):
     def _connect(self):
         simulation = self._simulation
         if simulation.daemon.process.alive and simulation.timeline.now >= self.partitioned_until:
-            self.stream = Stream(simulation, self)
+            self.stream = Stream(simulation, self, simulation.daemon)
             self._resume(SimpleNamespace(put=self.stream.send))
         else:
             self.broken()

@@ -45,6 +45,7 @@ def sandboxed(simulation):
         "rpc.router",
         "server.telemetry.audit",
         "server.liveness.leases",
+        "server.jobs.controller",
         "server.term",
     ]
     replacements |= {f"gcs.{module}.log": Silence() for module in logs}

@@ -5,9 +5,12 @@ import math
 from collections import Counter
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 from gcs.server.auth.identity import Identity
+from gcs.server.jobs.spool import Spool
 from gcs.server.settings import Settings
 from gcs.store import Table
 from gcs_protos.v1 import group_service_pb2 as groups
@@ -73,11 +76,13 @@ class Simulation:
 
     @contextmanager
     def started(self):
-        with sandboxed(self):
+        with sandboxed(self), TemporaryDirectory() as folder:
+            self.spool = Spool(Path(folder), self.settings)
             self.identity = Identity(self.disk)
             self.daemon = Daemon(self)
             self.clients = [Client(self), Client(self)]
             yield
+            self.spool._file.close()
 
     def note(self, *what):
         self.events += 1

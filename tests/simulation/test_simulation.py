@@ -28,11 +28,14 @@ def test_nothing_goes_wrong_while_every_fault_and_policy_is_in_play():
     assert not unseen
 
 
-def test_a_seed_replays_exactly_whatever_the_order_of_sets(request):
+@pytest.mark.parametrize("kind", [[], ["--jobs"]], ids=["groups", "jobs"])
+def test_a_seed_replays_exactly_whatever_the_order_of_sets(request, kind):
     command = [sys.executable, "-m", "tests.simulation", "--seed=1", "--events=1", "--verbose"]
     first, second = (
         subprocess.check_output(
-            command, cwd=request.config.rootpath, env=os.environ | {"PYTHONHASHSEED": hash_seed}
+            [*command, *kind],
+            cwd=request.config.rootpath,
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
         ).splitlines()
         for hash_seed in "12"
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import contextmanager
 from heapq import heappop, heappush
 from itertools import count
 
@@ -59,12 +60,32 @@ class Process(asyncio.AbstractEventLoop):
         self._busy_until = max(self._busy_until, self.timeline.now + delay)
         return self.call_at(self._busy_until, callback, *arguments)
 
+    call_soon_threadsafe = call_soon
+
+    def run_in_executor(self, executor, work):
+        """In order, and unless the process is killed first."""
+        future = self.create_future()
+        self.call_soon(lambda: future.set_result(work()))
+        return future
+
+    @contextmanager
+    def running(self):
+        """Be the loop that `get_running_loop` finds."""
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            yield
+        finally:
+            asyncio._set_running_loop(outer)
+
     def create_future(self):
         return asyncio.Future(loop=self)
 
     def create_task(self, coroutine, **_):
         self._coroutines.append(coroutine)
-        return asyncio.Task(coroutine, loop=self)
+        task = asyncio.Task(coroutine, loop=self)
+        task.add_done_callback(lambda _: task.cancelled() or task.result())
+        return task
 
     def get_debug(self):
         return False
@@ -80,4 +101,5 @@ class Process(asyncio.AbstractEventLoop):
         while self._due and self.alive and self.timeline.now >= self.frozen_until:
             handle, callback, arguments = self._due.popleft()
             if not handle.cancelled():
-                callback(*arguments)
+                with self.running():
+                    callback(*arguments)

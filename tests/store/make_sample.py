@@ -33,6 +33,7 @@ def fill(cluster):
     assert create("placed", [{"GPU": 8}], fallback_options=[fallback], priority=3).wait()
     waiting = create("waiting", [{"CPU": 1}], bundle_label_selector={"zone": "b"})
     client.api.start_run(waiting.id, RunSpec(command=["true"]), remove_group=False).result()
+    client.submit("true", after="waiting").cancel()
     create("paused", [{"CPU": 64}]).pause()
     client.remove_placement_group(create("removed", [{"CPU": 1}]))
 

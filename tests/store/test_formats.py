@@ -106,13 +106,20 @@ def test_a_standby_leaves_the_format_to_an_older_leader(lay_out):
 )
 def test_a_daemon_serves_the_sample(version, kind, lay_out, tmp_path):
     location = lay_out(version, kind)
-    settings = {"store": location if kind == "postgres" else None, "node_timeout": 600}
+    settings = {
+        "store": location if kind == "postgres" else None,
+        "node_timeout": 600,
+        "job_retention": 1e9,
+    }
 
     # In plaintext, so that the test does not depend on the dates of the sample's authority.
     with LocalCluster(tmp_path, listen="http://127.0.0.1:0", **settings) as cluster:
         client = cluster.client(namespace="team")
         groups = {group.name: group.table() for group in client.list_placement_groups()}
         live, dead = client.nodes()
+        job = client.get_job("waiting")
+        assert (job.command, job.state()) == (["true"], "PENDING")
+        assert len(client.jobs(state="cancelled")) == (version > 1)
         tokens = {token.name for token in client.list_tokens()}
         (team,) = client.quotas()
         (used,) = client.usage(by="namespace,owner")

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gcs.store import StoreError, Table, open_store
+from gcs.store import JobQuery, StoreError, Table, open_store
+from gcs_protos.v1.storage_pb2 import StoredJob
 from tests.store.leading import lead
 
 
@@ -43,7 +44,7 @@ def test_a_term_can_jump_but_never_goes_back(reopen):
 def test_any_bytes_come_back_as_they_were(reopen):
     store = reopen()
     records = {0: b"", 9: b"\x00'\"\\%s;", 10: os.urandom(5 << 20), 2**63 - 1: bytes(range(256))}
-    for table in Table:
+    for table in set(Table) - {Table.ENDED_JOBS}:
         store.commit({table: records})
         assert store.read(table) == list(records.items())
 
@@ -74,3 +75,27 @@ def test_an_insert_keeps_the_first_record(reopen):
     for record in (b"first", b"second"):
         store.insert(Table.CLUSTER, 0, record)
     assert store.read(Table.CLUSTER) == [(0, b"first")]
+
+
+def test_ended_jobs_are_found_by_their_columns_and_commit_with_the_rest(reopen):
+    def job(key):
+        record = {"job_id": f"{key:02}ab", "namespace": "ab"[key % 2], "name": f"'%{key % 3}"}
+        more = {"state": 3 + key % 2, "placement_group_id": "shared" if key < 3 else f"{key:02}ab"}
+        return StoredJob(record=record | more).SerializeToString()
+
+    store = reopen()
+    store.commit({Table.ENDED_JOBS: {key: job(key) for key in range(1, 13)}, Table.JOBS: {1: b"j"}})
+    store.commit({Table.ENDED_JOBS: {12: None}})
+    with pytest.raises((StoreError, OverflowError)):
+        store.commit({Table.ENDED_JOBS: {11: None, 13: job(13)}, Table.JOBS: {2**70: b""}})
+    store = reopen()
+    assert store.read(Table.ENDED_JOBS) == [(key, job(key)) for key in range(1, 12)]
+    for query, keys in [
+        (JobQuery(3), [11, 10, 9]),
+        (JobQuery(9, after=4, before=9, state=3, array_id=""), [8, 6]),
+        (JobQuery(9, namespace="b", name="'%1"), [7, 1]),
+        (JobQuery(9, group_id="shared"), [2, 1]),
+        (JobQuery(9, id_prefix="10a"), [10]),
+        (JobQuery(9, id_prefix="1", namespace="b"), [11]),
+    ]:
+        assert store.find_jobs(query) == [(key, job(key)) for key in keys], query

@@ -2,5 +2,6 @@
 
 from gcs_client.aio.client import Client, connect
 from gcs_client.aio.group import PlacementGroup
+from gcs_client.aio.job import Job
 
-__all__ = ["Client", "PlacementGroup", "connect"]
+__all__ = ["Client", "Job", "PlacementGroup", "connect"]

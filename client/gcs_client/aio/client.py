@@ -8,10 +8,12 @@ from typing import Any, Self, Unpack
 
 from gcs_client.aio.batching import ITEM_BYTES, Batcher
 from gcs_client.aio.group import PlacementGroup
+from gcs_client.aio.job import Job
 from gcs_client.api import Api
 from gcs_client.burst import burst
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, came_from, ids_of
+from gcs_client.job import SubmitKeywords, submit
 from gcs_client.quotas import Moment, QuotaChanges, warn
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import SnapshotView
@@ -20,6 +22,7 @@ from gcs_common.model.arguments import Amounts
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
+from gcs_common.work.runs import Command
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
@@ -106,6 +109,30 @@ class Client:
             | keywords
         )
         return await wrap_future(self.api.plan(spec, hypothetical_nodes))
+
+    async def submit(
+        self,
+        command: Command,
+        bundles: Sequence[Amounts] | None = None,
+        strategy: str | None = None,
+        name: str = "",
+        **keywords: Unpack[SubmitKeywords],
+    ) -> Job:
+        group = {"bundles": bundles, "strategy": strategy, "name": name}
+        return Job(self.api, await wrap_future(submit(self.api, command, group, keywords)))
+
+    async def get_job(self, name_or_id: str) -> Job:
+        return Job(self.api, await wrap_future(self.api.get_job(name_or_id)))
+
+    async def jobs(
+        self,
+        *,
+        state: str | Iterable[str] = (),
+        since: float | None = None,
+        limit: int | None = None,
+    ) -> list[Job]:
+        listing = self.api.list_jobs(states=state, since=since, limit=limit)
+        return [Job(self.api, record) for record in await wrap_future(listing)]
 
     async def nodes(self) -> list[Node]:
         return await wrap_future(self.api.list_nodes())

@@ -12,12 +12,11 @@ from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle
 from gcs_client.history import HistoryEvent, history_of
 from gcs_client.snapshots import Placement
+from gcs_common.work import runs
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup as NativeGroup
-
-    from gcs_common.work import runs
 
 
 class PlacementGroup(GroupHandle):
@@ -43,19 +42,21 @@ class PlacementGroup(GroupHandle):
 
     async def run(
         self,
-        command_or_function: "runs.Work",
+        command_or_function: runs.Work,
         *,
         per: str = "bundle",
         max_restarts: int = 0,
         env: Mapping[str, str] | None = None,
-        cwd: "runs.Path | None" = None,
+        cwd: runs.Path | None = None,
+        workdir: runs.Path | None = None,
         notice_signal: int | str = "SIGTERM",
+        stall_timeout: float | None = None,
     ) -> list[Any]:
         """As `gcs_client.PlacementGroup.run`. Cancelling it ends the ranks."""
-        from gcs_common.work import runs
-
-        spec = runs.build_spec(command_or_function, per, max_restarts, env, cwd, notice_signal)
-        gang = self._gang(spec, await wrap_future(self._token()))
+        spec = runs.build_spec(
+            command_or_function, per, max_restarts, env, cwd, workdir, notice_signal, stall_timeout
+        )
+        gang = self._gang(spec, await wrap_future(self._prepare(spec.cwd, workdir)), workdir)
         # A run may last for days, so it does not take one of the loop's few threads.
         thread = ThreadPoolExecutor(1, "gcs-run")
         running = wrap_future(thread.submit(gang.run))

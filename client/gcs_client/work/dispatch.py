@@ -19,8 +19,9 @@ from gcs_common.transport.trust import Token
 from gcs_common.work import timers
 from gcs_common.work.nodes import ANSWER_SECONDS, UNREACHABLE_SECONDS
 from gcs_common.work.pickling import PART_BYTES, Payload
+from gcs_common.work.runs import Path
 from gcs_common.work.view import GroupView
-from gcs_protos.v1.work_pb2 import Ending
+from gcs_protos.v1.work_pb2 import Ending, Folder
 
 log = logging.getLogger("gcs_client")
 
@@ -41,6 +42,8 @@ class TaskDispatcher:
         self,
         view: GroupView,
         token: Future[Token],
+        cwd: Folder,
+        workdir: Path | None,
         needs: Needs,
         max_retries: int,
         explain: Callable[[], object],
@@ -52,7 +55,7 @@ class TaskDispatcher:
         self._view = view
         self._max_retries = max_retries
         self._explain = explain
-        self._routing = Routing(self, view, token, needs)
+        self._routing = Routing(self, view, token, cwd, workdir, needs)
         self._answered = threading.Condition(self.lock)
         self._numbers = itertools.count()
         self._tasks: set[TaskFuture] = set()

@@ -15,7 +15,7 @@ from gcs_common.transport.calls import ClientCall, Stream
 from gcs_common.transport.trust import Token
 from gcs_common.work import exits, pickling, timers
 from gcs_common.work.agents import SharedConnection
-from gcs_common.work.nodes import UNREACHABLE_SECONDS, NodeBundles
+from gcs_common.work.nodes import UNREACHABLE_SECONDS, NodeBundles, node_name
 from gcs_common.work.output import show_output
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending
@@ -198,7 +198,7 @@ class Attempt(ClientCall[pb.RunTaskResponse]):
     def ended(self, error: GcsError | None) -> None:
         if error is None:
             return
-        route, lost = self.route, NodeLost(f"lost node {self.node.endpoint.node_id}: {error}")
+        route, lost = self.route, NodeLost(f"lost {node_name(self.node.endpoint)}: {error}")
         with route.sender.lock:
             if not route.attempts.pop(self, None):
                 return
@@ -230,7 +230,7 @@ class Attempt(ClientCall[pb.RunTaskResponse]):
             except SerializationError as unreadable:
                 error = unreadable
         elif ending.kind != Ending.DECLINED:
-            origin = f"the task in bundle {ending.rank} on node {self.node.endpoint.node_id}"
+            origin = f"the task in bundle {ending.rank} on {node_name(self.node.endpoint)}"
             ending.payload = payload
             error = exits.error_of(ending, origin)
         with route.sender.lock:

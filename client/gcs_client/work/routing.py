@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from functools import cache
 
 from gcs_client.submission import Needs
+from gcs_client.work.imports import describe_imports
 from gcs_client.work.routes import Route, Sender
 from gcs_common.model.errors import FailedPrecondition, GcsError, NodeLost
 from gcs_common.model.quantities import Resources, to_amounts
@@ -15,12 +16,14 @@ from gcs_common.work.nodes import (
     NO_AGENTS,
     NodeBundles,
     bundles_by_node,
-    current_folder,
+    node_name,
     setting_of,
 )
+from gcs_common.work.runs import Path
 from gcs_common.work.view import GroupView
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
+from gcs_protos.v1.work_pb2 import Folder
 
 
 class Routing:
@@ -29,7 +32,15 @@ class Routing:
     It is given no record until the token is known.
     """
 
-    def __init__(self, sender: Sender, view: GroupView, token: Future[Token], needs: Needs) -> None:
+    def __init__(
+        self,
+        sender: Sender,
+        view: GroupView,
+        token: Future[Token],
+        cwd: Folder,
+        workdir: Path | None,
+        needs: Needs,
+    ) -> None:
         self.routes: dict[str, Route] = {}
         self.epoch = -1
         self.refusal: GcsError | None = None
@@ -39,7 +50,7 @@ class Routing:
         self._needs = needs
         self._options = view.requirements.options
         self._fitting_options = needs.fitting_options(self._options)
-        self._cwd = current_folder()
+        self._cwd, self._workdir = cwd, workdir
         self._leaving: set[Route] = set()
         self._barrier_host: NodeBundles | None = None
         self._settled = False
@@ -74,7 +85,7 @@ class Routing:
         """Why no node can be reached, if there are nodes and none can."""
         routes = [route for route in self.routes.values() if route.slots]
         if routes and all(route.trouble for route in routes):
-            return f"cannot reach node {routes[0].node.endpoint.node_id}: {routes[0].trouble}"
+            return f"cannot reach {node_name(routes[0].node.endpoint)}: {routes[0].trouble}"
         return None
 
     def report_death(self, rank: int, cause: str) -> None:
@@ -116,6 +127,7 @@ class Routing:
             ),
             cwd=self._cwd,
         )
+        terms.setting.MergeFrom(describe_imports(self._workdir))
         for node_id, node in nodes.items():
             if node.endpoint.address:
                 held = (option.bundles[claim.bundle_index].resources for claim in node.claims)
@@ -130,7 +142,7 @@ class Routing:
         def close() -> None:
             with self._sender.lock:
                 self._leaving.discard(route)
-                route.close(NodeLost(f"lost node {route.node.endpoint.node_id}: it fell silent"))
+                route.close(NodeLost(f"lost {node_name(route.node.endpoint)}: it fell silent"))
 
         route.suspend()
         self._leaving.add(route)

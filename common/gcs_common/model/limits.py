@@ -30,6 +30,15 @@ NODES = (1 << 17) - 1
 UNITS = 1 << 46
 """The most units of one resource (64 TiB of memory), so that a sum over `NODES` fits an int64."""
 
+COMMAND_BYTES = 1 << 20
+"""A command, with its variables."""
+ARRAY_MEMBERS = 100_000
+ARRAY_BYTES = 128 << 20
+"""The commands and groups of all members of an array."""
+DEPENDENCIES = 1_000
+SNAPSHOT_BYTES = 512 << 20
+SNAPSHOT_FILES = 50_000
+
 TOKENS = 100_000
 QUOTAS = 100_000
 QUOTAS_PER_REQUEST = 10_000

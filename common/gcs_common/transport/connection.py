@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -114,17 +114,10 @@ class Connection:
         request: Message,
         response_type: type[R],
         retry: retries.RetryPolicy = retries.never,
-        timeout: float = math.inf,
-        advance: Callable[[R], object] = same,
     ) -> Feed[R]:
-        """Make a streaming call. `advance` may edit the request, so that a repeat resumes."""
+        """Make a streaming call."""
         feed: Feed[R] = Feed()
-
-        def take(response: R) -> None:
-            advance(response)
-            feed.put(response)
-
-        call = Stream(request, response_type, retry, timeout, on_response=take, on_end=feed.put)
+        call = Stream(request, response_type, retry, on_response=feed.put, on_end=feed.put)
         feed.close = partial(self.cancel, self.start(call))
         return feed
 

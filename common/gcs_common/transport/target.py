@@ -60,19 +60,27 @@ class Target:
 
     def open(self, address: Address) -> grpc.Channel:
         """A channel on which nothing is sent until the server has proved itself."""
+        credentials, options = self.channel_settings(address)
+        if credentials is None:
+            return grpc.insecure_channel(address.target, options)
+        return grpc.secure_channel(address.target, credentials, options)
+
+    def channel_settings(
+        self, address: Address
+    ) -> tuple[grpc.ChannelCredentials | None, list[tuple[str, int | str]]]:
+        """The credentials, unless the address is plaintext, and the options of such a channel."""
         options: dict[str, int | str] = {**_CHANNEL_OPTIONS}
         if len(self.addresses) > 1:
             options.update(_FAILOVER_OPTIONS)
         if address.is_loopback:
             options["grpc.enable_http_proxy"] = 0
         if address.plaintext:
-            return grpc.insecure_channel(address.target, list(options.items()))
+            return None, list(options.items())
         root = None
         if self.token.root:
             root = self.token.root_pem
             options["grpc.ssl_target_name_override"] = self.server_name
-        credentials = grpc.ssl_channel_credentials(root)
-        return grpc.secure_channel(address.target, credentials, list(options.items()))
+        return grpc.ssl_channel_credentials(root), list(options.items())
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

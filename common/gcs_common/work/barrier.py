@@ -14,6 +14,8 @@ from gcs_common.model.errors import (
 )
 from gcs_common.transport.trust import Token
 from gcs_common.work.agents import SharedConnection, agent_target
+from gcs_common.work.nodes import node_name
+from gcs_protos.v1.group_pb2 import NodeEndpoint
 from gcs_protos.v1.task_service_pb2 import EnterBarrierRequest, EnterBarrierResponse
 from gcs_protos.v1.work_pb2 import Roster
 
@@ -55,7 +57,12 @@ def enter(
     finally:
         statuses.close()
         connection.release()
-    raise BarrierBroken(f"the barrier is broken: lost rank 0's node {roster.node_ids[0]} ({cause})")
+    raise BarrierBroken(f"the barrier is broken: lost rank 0's {_node(roster, 0)}: {cause}")
+
+
+def _node(roster: Roster, rank: int) -> str:
+    node_id = roster.node_ids[rank]
+    return node_name(NodeEndpoint(node_id=node_id, hostname=roster.hostnames.get(node_id, "")))
 
 
 def _failure(status: EnterBarrierResponse, roster: Roster) -> BarrierError:
@@ -75,7 +82,7 @@ def _missing(status: EnterBarrierResponse, roster: Roster) -> tuple[int, ...]:
 
 def _facts(status: EnterBarrierResponse, roster: Roster) -> str:
     def name(rank: int) -> str:
-        where = f"on node {roster.node_ids[rank]}" if roster.node_ids[rank] else "(lost)"
+        where = f"on {_node(roster, rank)}" if roster.node_ids[rank] else "(lost)"
         when = f" {status.arrived[rank]:.1f} s ago" if rank in status.arrived else ""
         return f"rank {rank} {where}{when}"
 

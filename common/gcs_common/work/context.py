@@ -57,6 +57,9 @@ class Context:
         self.world_size = int(env["GCS_WORLD_SIZE"])
         self.restart_count = int(env["GCS_RESTART_COUNT"])
         """How often the gang has been launched before."""
+        self.job_id = env.get("GCS_JOB_ID")
+        """None for a task, and in `group.run`."""
+        self.array_index = int(env["GCS_ARRAY_INDEX"]) if "GCS_ARRAY_INDEX" in env else None
         self._files = env["GCS_AGENT_FILES"]
         self.notice = Notice(f"{self._files}/{env['GCS_NOTICE_FILE']}")
         self._roster, self._submit_time = int(env["GCS_ROSTER_FILE"]), 0.0

@@ -11,8 +11,6 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import IO, Any
 
-import cloudpickle
-
 from gcs_common.model.errors import SerializationError, TaskError
 
 PAYLOAD_BYTES = 256 << 20
@@ -108,6 +106,8 @@ def _dump_exception(error: BaseException) -> Payload:
 
 
 def _dump(value: object, what: str) -> Payload:
+    import cloudpickle  # Slow to import, and commands do without it.
+
     payload = Payload()
     try:
         cloudpickle.Pickler(payload).dump(value)

@@ -4,15 +4,16 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from gcs.agent.host.gpus import VISIBLE, Gpu
 from gcs_common.model.errors import FailedPrecondition, quote
 from gcs_common.model.quantities import CPU, UNIT, Resources
 from gcs_protos.v1.node_pb2 import Holding
-from gcs_protos.v1.work_pb2 import Folder, Setting
+from gcs_protos.v1.work_pb2 import Setting
 
 _SECRETS = ("GCS_TOKEN", "GCS_NODE_TOKEN", "GCS_STORE")
+# An agent may itself have been started by a job.
+_OF_A_JOB = ("GCS_JOB_ID", "GCS_ARRAY_INDEX")
 _THREADS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -31,7 +32,7 @@ def thread_count(resources: Resources, processes: int = 1) -> int:
 def inherited(threads: int) -> dict[str, str]:
     """The variables that a submitter may override."""
     env = {**os.environ, "PYTHONUNBUFFERED": "1", **dict.fromkeys(_THREADS, str(threads))}
-    return {name: value for name, value in env.items() if name not in _SECRETS}
+    return {name: value for name, value in env.items() if name not in _SECRETS + _OF_A_JOB}
 
 
 def identity(
@@ -64,15 +65,6 @@ def devices(gpus: Sequence[Gpu], own: Iterable[int], visible: Iterable[int]) -> 
         # These numbers are NVML's, and by default CUDA would put the fastest device first.
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return env
-
-
-def folder(wanted: Folder) -> str | None:
-    """Where to start a process."""
-    if wanted.path and os.access(wanted.path, os.X_OK) and Path(wanted.path).is_dir():
-        return wanted.path
-    if wanted.required:
-        raise FailedPrecondition(f"the node has no folder {quote(wanted.path)} that it may enter")
-    return None
 
 
 def check_python(setting: Setting) -> None:

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from gcs.agent.execution.folders import Scratch
+from gcs.agent.execution.launch_table import LaunchTable
 from gcs.agent.execution.memory import MemoryGuard
 from gcs.agent.execution.runtime import GroupRuntime
 from gcs.agent.host.gpus import Gpu
@@ -21,8 +23,9 @@ class BundleHolder:
     thread. After that the group has a `GroupRuntime`, which lives on the event loop.
     """
 
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
-        self._gpus = gpus
+    def __init__(self, gpus: Sequence[Gpu], scratch: Scratch) -> None:
+        self.launches = LaunchTable()
+        self._gpus, self._scratch = gpus, scratch
         self._loop = asyncio.get_running_loop()
         self._guard = MemoryGuard()
         self._dying: set[asyncio.Future[Ending]] = set()
@@ -64,9 +67,9 @@ class BundleHolder:
         return asyncio.run_coroutine_threadsafe(runtime.vacated(), self._loop)
 
     def authenticate(self, secret: str) -> str:
-        """The id of the group whose secret this is."""
+        """The id of the group whose secret this is. Its ranks can be followed after its release."""
         with self._lock:
-            group_id = self._by_secret.get(digest(secret))
+            group_id = self._by_secret.get(key := digest(secret)) or self.launches.groups.get(key)
         if group_id is None:
             raise Unauthenticated("this node holds no group with that secret")
         return group_id
@@ -82,7 +85,8 @@ class BundleHolder:
             if assignment is None or group_id in self._unconfirmed:
                 raise FailedPrecondition("the node does not hold this group's bundles now")
             if group_id not in self._runtimes:
-                self._runtimes[group_id] = GroupRuntime(assignment, self._gpus, self._guard)
+                runtime = GroupRuntime(assignment, self._gpus, self._guard, self._scratch)
+                self._runtimes[group_id] = runtime
             return self._runtimes[group_id]
 
     def emptied(self) -> Future[None] | None:

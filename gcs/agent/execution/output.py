@@ -6,6 +6,9 @@ from collections import deque
 
 from gcs_protos.v1.work_pb2 import Output
 
+WINDOW_BYTES = 2 << 20
+"""How far writers may get ahead of a follower."""
+
 _KEPT_BYTES = 16 << 20
 _BATCH_BYTES = 1 << 18
 _ENTRY_BYTES = 256
@@ -17,50 +20,61 @@ class OutputBuffer:
     def __init__(self) -> None:
         self.changed = asyncio.Event()
         self.end = 0
-        self._entries: deque[Output] = deque()
-        self._size = 0
-        self._cursor: int | None = None
+        self._entries: deque[tuple[int, Output]] = deque()
+        """Each with the size of all output before it."""
+        self._written = 0
+        self._taken: int | None = None
         self._room = asyncio.Event()
 
     def append(self, output: Output) -> None:
         """Add output."""
-        self._entries.append(output)
+        self._entries.append((self._written, output))
         self.end += 1
-        self._size += _size(output)
+        self._written += output.ByteSize() + _ENTRY_BYTES
         self._trim()
         self.changed.set()
 
     async def room(self) -> None:
         """Wait until the follower is not far behind."""
-        while self._size > _KEPT_BYTES:
+        while self._taken is not None and self._written - self.offset(self._taken) > WINDOW_BYTES:
             self._room.clear()
             await self._room.wait()
 
     def follow(self, cursor: int | None) -> None:
         """Keep everything from a cursor on; None means that nobody follows."""
-        self._cursor = cursor
+        self._taken = cursor
         self._trim()
+        self._room.set()
+
+    def acknowledge(self, cursor: int) -> None:
+        """Learn that the follower has everything before a cursor."""
+        if self._taken is not None:
+            self.follow(max(cursor, self._taken))
 
     def read(self, cursor: int) -> tuple[list[Output], int]:
         """One message's worth of output from a cursor, and the cursor after it."""
-        batch, size = [], 0
-        if cursor < (start := self.end - len(self._entries)):
+        batch, start = [], self.end - len(self._entries)
+        if cursor < start and self._entries:
             lost = b"(some output of this node was dropped while nobody followed it)\n"
-            batch.append(Output(rank=self._entries[0].rank, stderr=True, lines=lost))
-            cursor = start
+            batch.append(Output(rank=self._entries[0][1].rank, stderr=True, lines=lost))
         unread = list(itertools.islice(reversed(self._entries), max(self.end - cursor, 0)))
-        while unread and size < _BATCH_BYTES:
-            batch.append(unread.pop())
-            size += _size(batch[-1])
-        self.follow(cursor := self.end - len(unread))
-        return batch, cursor
+        limit = self.offset(cursor) + _BATCH_BYTES
+        while unread and unread[-1][0] < limit:
+            batch.append(unread.pop()[1])
+        return batch, self.end - len(unread)
+
+    def offset(self, cursor: int) -> int:
+        """The size of all output before a cursor, or before the oldest that is kept."""
+        index = max(cursor - self.end, -len(self._entries))
+        return self._entries[index][0] if index < 0 else self._written
+
+    def clear(self) -> None:
+        """Drop everything."""
+        self._entries.clear()
 
     def _trim(self) -> None:
-        unneeded = self.end if self._cursor is None else self._cursor
-        while self._size > _KEPT_BYTES and self.end - len(self._entries) < unneeded:
-            self._size -= _size(self._entries.popleft())
-        self._room.set()
-
-
-def _size(output: Output) -> int:
-    return output.ByteSize() + _ENTRY_BYTES
+        unneeded = self.end if self._taken is None else self._taken
+        while self.end - len(self._entries) < min(unneeded, self.end):
+            if self._written - self._entries[0][0] <= _KEPT_BYTES:
+                return
+            self._entries.popleft()

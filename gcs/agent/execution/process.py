@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import math
 import os
 import select
 import signal
@@ -14,17 +15,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Protocol
 
+from gcs.agent.execution import shim
+from gcs_common.model.errors import GcsError
 from gcs_protos.v1.work_pb2 import Ending
 
-_SHIM = (sys.executable, "-I", "-S", str(Path(__file__).with_name("shim.py")))
+_SHIM = (sys.executable, "-I", "-S", shim.__file__)
 _CHUNK = 1 << 16
+_TERMINAL_READS = 64
 
 
 class OutputSink(Protocol):
     """Takes what a process writes."""
 
     def write(self, stderr: bool, lines: bytes) -> None:
-        """Take whole lines."""
+        """Take lines, which are whole unless the process has a `line_wait`."""
 
     async def room(self) -> None:
         """Wait until more may be written."""
@@ -39,12 +43,22 @@ class ProcessTree:
         env: Mapping[str, str],
         cwd: str | None,
         pass_fds: Sequence[int] = (),
+        *,
+        stdin: int = subprocess.DEVNULL,
+        terminal: int | None = None,
+        line_wait: float = math.inf,
     ) -> None:
+        """`terminal` is the other end of `stdin`, if that is one.
+
+        The start of a line is passed on once it has waited `line_wait` seconds for its end.
+        """
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Ending] = self._loop.create_future()
         self.sink: OutputSink | None = None
         """Without one, output is dropped."""
         self.killed = False
+        self._line_wait = line_wait
+        self._line_timers: dict[int, asyncio.TimerHandle] = {}
         self._kill_status: Ending | None = None
         self._oom_kills = _oom_kills()
         with ExitStack() as theirs, ExitStack() as ours:
@@ -53,8 +67,8 @@ class ProcessTree:
             theirs.enter_context(control)
             self._shim = subprocess.Popen(
                 [*_SHIM, str(control.fileno()), *command],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
+                stdin=stdin,
+                stdout=subprocess.PIPE if terminal is None else stdin,
                 stderr=subprocess.PIPE,
                 env=env,
                 cwd=cwd,
@@ -63,7 +77,8 @@ class ProcessTree:
             )
             ours.pop_all()
         self.shim_pid = self._shim.pid
-        self._pipes = [pipe for pipe in (self._shim.stdout, self._shim.stderr) if pipe]
+        stdout = self._shim.stdout if terminal is None else os.fdopen(os.dup(terminal), "rb")
+        self._pipes = [pipe for pipe in (stdout, self._shim.stderr) if pipe]
         self._partial_lines = {pipe.fileno(): b"" for pipe in self._pipes}
         self._stderr = self._pipes[1].fileno()
         self._written = select.poll()
@@ -80,10 +95,14 @@ class ProcessTree:
         """Have a callback told of the exit status."""
         self.ended.add_done_callback(lambda ended: callback(ended.result()))
 
-    def send_signal(self, number: int) -> None:
-        """Signal the process itself or, if it is a wrapper that dies of that, what it ran."""
+    def send_signal(self, number: int, ending: bool = True) -> None:
+        """Signal the program, through any shell that wraps it. If `ending`, a kill will follow."""
         with suppress(OSError):
-            self._control.send(bytes([number]), socket.MSG_DONTWAIT)
+            self._control.send(bytes([number + shim.MERELY * (not ending)]), socket.MSG_DONTWAIT)
+
+    def withdraw_signal(self) -> None:
+        """Say that no kill will follow after all."""
+        self.send_signal(shim.WITHDRAWN)
 
     def kill(self, status: Ending | None = None) -> None:
         """End it and its descendants now. `status` is reported in place of its exit code."""
@@ -95,11 +114,12 @@ class ProcessTree:
     def flush(self) -> None:
         """Pass on all that it has written so far, even the start of a line."""
         for descriptor, _ in self._written.poll(0):
-            self._read(descriptor, fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ))
-        for descriptor, rest in self._partial_lines.items():
-            if rest:
-                self._partial_lines[descriptor] = b""
-                self._emit(descriptor, rest)
+            if os.isatty(descriptor):  # It gives a few kilobytes at a time.
+                all(self._read(descriptor, _CHUNK) for _ in range(_TERMINAL_READS))
+            else:
+                self._read(descriptor, fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ))
+        for descriptor in self._partial_lines:
+            self._pass_on(descriptor, self._partial_lines[descriptor], b"")
 
     def _on_readable(self, descriptor: int) -> None:
         self._read(descriptor, _CHUNK)
@@ -114,23 +134,33 @@ class ProcessTree:
         for descriptor in self._partial_lines:
             self._loop.add_reader(descriptor, self._on_readable, descriptor)
 
-    def _read(self, descriptor: int, most: int) -> None:
+    def _read(self, descriptor: int, most: int) -> bool:
         try:
             chunk = os.read(descriptor, most)
         except BlockingIOError:
-            return
+            return False
+        except OSError:  # This is how a terminal ends.
+            chunk = b""
         if not chunk:
             self._loop.remove_reader(descriptor)
         self._unchecked += len(chunk)
         text = self._partial_lines[descriptor] + chunk
         # A carriage return ends a progress bar's line, unless a line feed may still follow it.
         end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-        if len(text) - end > 16 * _CHUNK:
+        if len(text) - end > 16 * _CHUNK or not self._line_wait:
             end = len(text)
-        self._partial_lines[descriptor] = text[end:]
-        self._emit(descriptor, text[:end])
+        self._pass_on(descriptor, text[:end], text[end:])
+        return bool(chunk)
 
-    def _emit(self, descriptor: int, lines: bytes) -> None:
+    def _pass_on(self, descriptor: int, lines: bytes, rest: bytes) -> None:
+        self._partial_lines[descriptor] = rest
+        if lines and (timer := self._line_timers.pop(descriptor, None)):
+            timer.cancel()
+        if rest and descriptor not in self._line_timers and self._line_wait < math.inf:
+            self._line_timers[descriptor] = self._loop.call_later(
+                self._line_wait,
+                lambda: self._pass_on(descriptor, self._partial_lines[descriptor], b""),
+            )
         if lines and self.sink is not None:
             self.sink.write(descriptor == self._stderr, lines)
 
@@ -165,6 +195,12 @@ class ProcessTree:
             status = Ending(kind=Ending.OUT_OF_MEMORY, detail="the kernel killed it")
         self.killed = True
         self.ended.set_result(status)
+
+
+def not_started(error: Exception) -> Ending:
+    """The exit status of work whose start raised this, even if that is the agent's own fault."""
+    expected = isinstance(error, GcsError | OSError | ValueError)
+    return Ending(kind=Ending.NOT_STARTED, detail=str(error) if expected else repr(error))
 
 
 def _kill_session(leader: int) -> bool:

@@ -14,12 +14,13 @@ from typing import Any
 
 from gcs.agent.execution import environment
 from gcs.agent.execution.bundle import LocalBundle, Share
+from gcs.agent.execution.process import not_started
 from gcs.agent.execution.reservation import BundleReservation
 from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
 from gcs.agent.execution.task import DECLINED, TaskRun
 from gcs.agent.execution.workers import Worker
 from gcs.rpc import Call
-from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.model.quantities import parse_resources
 from gcs_common.work import shares
 from gcs_protos.v1 import task_service_pb2 as pb
@@ -47,8 +48,9 @@ class TaskQueue:
         self._call = call
         self._request = request
         setting = request.setting
+        self._folder = runtime.task_folder(request.cwd, setting.roster.token)
         self._roster = roster_file(setting.roster)
-        origin = (*setting.python_path, setting.edit_time, setting.python_version, request.cwd.path)
+        origin = (*setting.python_path, setting.edit_time, setting.python_version, self._folder)
         self._worker_keys = {
             bundle: (environment.thread_count(needs), origin)
             for bundle, needs in self._needs.items()
@@ -69,6 +71,7 @@ class TaskQueue:
         if replaced := runtime.submissions.get(request.queue_id):
             replaced.evict()
         runtime.submissions[request.queue_id] = self
+        call.on_close(self._folder.use())
         call.on_close(self._close)
         call.send(b"")
 
@@ -94,6 +97,8 @@ class TaskQueue:
 
     def advance(self, ahead: Sequence[Submission]) -> bool:
         """Start the next task, or hold a share while the submitter is told of its turn."""
+        if not self._folder.ready:
+            return False
         free = [bundle for bundle, needs in self._needs.items() if bundle.has_room(needs)]
         if not (free := [b for b in free if not any(other.keeps(b) for other in ahead)]):
             return False
@@ -129,9 +134,9 @@ class TaskQueue:
         task.rank = bundle.index
         try:
             worker = bundle.take_worker(key, share) or self._spawn(share)
-        except (GcsError, OSError, ValueError) as error:
+        except Exception as error:
             bundle.give_back(share)
-            task.answer(Ending(kind=Ending.NOT_STARTED, detail=str(error)))
+            task.answer(not_started(error))
             return
 
         def finish(status: Ending) -> None:
@@ -174,9 +179,10 @@ class TaskQueue:
             environment.inherited(environment.thread_count(share.resources))
             | environment.identity(runtime.assignment, setting, bundle.index, bundle.epoch)
             | environment.devices(runtime.gpus, share.devices, share.devices)
-            | runtime.file_variables(self._roster)
+            | runtime.task_variables(self._roster)
         )
-        worker = Worker(env, environment.folder(self._request.cwd), setting.python_path)
+        worker = Worker(env, self._folder.path(), setting.python_path)
+        worker.when_ended(self._folder.use())
         runtime.admit(worker, share)
         return worker
 

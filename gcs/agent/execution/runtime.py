@@ -8,13 +8,15 @@ from typing import Protocol
 
 from gcs.agent.execution.barriers import Barrier
 from gcs.agent.execution.bundle import LocalBundle, Share
+from gcs.agent.execution.folders import Scratch, WorkFolder
 from gcs.agent.execution.memory import MemoryGuard
+from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.task import TaskRun
 from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.node_pb2 import Holding
-from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Roster
+from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Folder, Roster
 
 
 class Submission(Protocol):
@@ -38,9 +40,12 @@ class Submission(Protocol):
 class GroupRuntime:
     """Exists from a group's first work on this node until its last bundle here is released."""
 
-    def __init__(self, assignment: Holding, gpus: Sequence[Gpu], guard: MemoryGuard) -> None:
+    def __init__(
+        self, assignment: Holding, gpus: Sequence[Gpu], guard: MemoryGuard, scratch: Scratch
+    ) -> None:
         self.assignment = Holding()
         self.gpus = gpus
+        self.scratch = scratch
         self.under_notice = False
         """Whether a notice is in force. No work starts meanwhile."""
         self.submissions: dict[str, Submission] = {}
@@ -51,18 +56,20 @@ class GroupRuntime:
         self._bundles: dict[tuple[int, int], LocalBundle] = {}
         self._waiting: dict[Submission, None] = {}
         self._vacated = asyncio.Event()
-        # Processes open this pipe through /proc. It holds a byte while a notice is in force.
-        self._notice_reader, self._notice_writer = map(io.FileIO, os.pipe(), "rw")
+        self._flag: NoticeFlag | None = None
+        self._folders: dict[bytes, WorkFolder] = {}
         self.update(assignment)
 
     def update(self, assignment: Holding) -> list[asyncio.Future[Ending]]:
         """Apply an assignment, and return the ends of the processes that this kills."""
         previous, self.assignment = self.assignment, assignment
         held = {(b.bundle_index, b.epoch): b for b in assignment.bundles}
-        gone = {self._bundles.pop(key) for key in self._bundles.keys() - held.keys()}
+        gone = dict.fromkeys(
+            self._bundles.pop(k) for k in sorted(self._bundles.keys() - held.keys())
+        )
         self._bundles |= {key: LocalBundle(held[key]) for key in held.keys() - self._bundles.keys()}
         for submission in list(self.submissions.values()):
-            if not gone.isdisjoint(submission.bundles):
+            if not gone.keys().isdisjoint(submission.bundles):
                 submission.evict()
         killed = [process for bundle in gone for process in bundle.processes]
         for process in killed:
@@ -131,25 +138,31 @@ class GroupRuntime:
             self._vacated.clear()
             await self._vacated.wait()
 
-    def file_variables(self, roster: io.FileIO) -> dict[str, str]:
-        """The variables through which a process finds its notice and its barrier."""
-        return {
-            "GCS_AGENT_FILES": f"/proc/{os.getpid()}/fd",
-            "GCS_NOTICE_FILE": str(self._notice_reader.fileno()),
-            "GCS_ROSTER_FILE": str(roster.fileno()),
-        }
+    def task_variables(self, roster: io.FileIO) -> dict[str, str]:
+        """The variables through which a task finds its notice and its barrier."""
+        self._flag = self._flag or NoticeFlag()
+        self._flag.set(self.under_notice)
+        return self._flag.variables(roster)
+
+    def task_folder(self, wanted: Folder, token: str) -> WorkFolder:
+        """A folder that tasks share. It is removed once it has no user, and another is wanted."""
+        key = wanted.SerializeToString()
+        for other, folder in list(self._folders.items()):
+            if folder.failed or (other != key and not folder.users):
+                self._folders.pop(other).close()
+        if key not in self._folders:
+            self._folders[key] = WorkFolder(self.scratch, wanted, token, self.dispatch)
+        return self._folders[key]
 
     def close(self) -> None:
-        """Free the pipe, once no process is left."""
-        self._notice_reader.close()
-        self._notice_writer.close()
+        """Free the tasks' files, once no process is left."""
+        for each in (*self._folders.values(), self._flag):
+            if each is not None:
+                each.close()
 
     def _set_notice(self, under_notice: bool) -> None:
-        if under_notice and not self.under_notice:
-            self._notice_writer.write(b"!")
-        elif self.under_notice and not under_notice:
-            os.set_blocking(self._notice_reader.fileno(), False)
-            self._notice_reader.read(1)
+        if self._flag is not None:
+            self._flag.set(under_notice)
         self.under_notice = under_notice
         for submission in list(self.submissions.values()):
             submission.notice_changed()

@@ -1,17 +1,21 @@
 """The agent's `TaskService`. A caller's principal is the id of the group whose secret it holds."""
 
 import asyncio
+from functools import partial
 
 from gcs.agent.execution.barriers import Barrier
+from gcs.agent.execution.exec_session import ExecSession
 from gcs.agent.execution.holder import BundleHolder
-from gcs.agent.execution.launches import RankLaunch
 from gcs.agent.execution.queues import TaskQueue
 from gcs.agent.execution.runtime import Submission
 from gcs.agent.execution.task import DECLINED
 from gcs.rpc import Call, Router
-from gcs_common.model.errors import NotFound
+from gcs_common.model import limits
+from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
 from gcs_common.work.agents import REQUEST_BYTES, reuse_buffers
+from gcs_common.work.runs import check_spec, parse_signal
 from gcs_protos.v1 import task_service_pb2 as pb
+from gcs_protos.v1.work_pb2 import RunSpec
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["TaskService"]
 # A submitter has only as many answers outstanding as it has tasks on the node.
@@ -30,7 +34,8 @@ def make_router(holder: BundleHolder) -> Router[str]:
 
 class _TaskService:
     def __init__(self, holder: BundleHolder) -> None:
-        self._holder = holder
+        self._holder, self._launches = holder, holder.launches
+        self._sessions: dict[tuple[str, str], ExecSession] = {}
 
     def open_queue(self, call: Call[str], request: pb.OpenQueueRequest) -> None:
         TaskQueue(self._holder.admit(call.principal), call, request)
@@ -55,23 +60,47 @@ class _TaskService:
         asyncio.gather(*ends).add_done_callback(lambda _: call.finish(pb.EndTasksResponse()))
 
     def launch_ranks(self, call: Call[str], request: pb.LaunchRanksRequest) -> None:
-        launch = self._submission(call, request.run_id)
-        if not isinstance(launch, RankLaunch) or launch.number < request.launch:
-            if request.follow_only:
-                raise NotFound("the node no longer has these ranks")
-            launch = RankLaunch(self._holder.admit(call.principal), request)
-        elif launch.number > request.launch:
-            raise NotFound("the run has been launched again since")
-        launch.follow(call, request.cursor)
+        runtime = partial(self._holder.admit, call.principal)
+        self._launches.open(call.principal, request, runtime).follow(call, request)
+
+    def acknowledge_output(self, call: Call[str], request: pb.AcknowledgeOutputRequest) -> None:
+        if launch := self._launches.get(call.principal, request.run_id, request.launch):
+            launch.output.acknowledge(request.cursor)
+        call.finish(pb.AcknowledgeOutputResponse())
 
     def stop_ranks(self, call: Call[str], request: pb.StopRanksRequest) -> None:
-        launch = self._submission(call, request.run_id)
-        if isinstance(launch, RankLaunch) and launch.number <= request.launch:
-            if request.forget:
-                launch.forget()
+        limits.check_seconds(request.grace_period, "grace_period")
+        run_id = limits.check_name(request.run_id, "run_id")
+        if request.forget:
+            self._launches.forget(call.principal, run_id, request.launch)
+        elif launch := self._launches.get(call.principal, run_id, request.launch):
+            if request.HasField("grace_period"):
+                launch.cancel(request.grace_period)
             else:
                 launch.stop(request.urgent)
         call.finish(pb.StopRanksResponse())
+
+    def signal_ranks(self, call: Call[str], request: pb.SignalRanksRequest) -> None:
+        number = parse_signal(request.signal, "signal")
+        if launch := self._launches.get(call.principal, request.run_id, request.launch):
+            launch.forward_signal(number)
+        call.finish(pb.SignalRanksResponse())
+
+    def exec(self, call: Call[str], request: pb.ExecRequest) -> None:
+        check_spec(RunSpec(command=request.command))
+        if (key := (call.principal, request.exec_id)) in self._sessions:
+            raise AlreadyExists(f"exec_id: {quote(request.exec_id)} is in use")
+        if (launch := self._launches.get(call.principal, request.run_id)) is None:
+            raise FailedPrecondition(f"rank {request.rank} is not running on this node")
+        session = ExecSession(call, request)
+        launch.start_beside(request.rank, session.start)
+        self._sessions[key] = session
+        call.on_close(partial(self._sessions.pop, key))
+
+    def send_input(self, call: Call[str], request: pb.SendInputRequest) -> None:
+        if (session := self._sessions.get((call.principal, request.exec_id))) is None:
+            raise NotFound("the command has ended")
+        session.take_input(call, request)
 
     def enter_barrier(self, call: Call[str], request: pb.EnterBarrierRequest) -> None:
         self._barrier(call, request.scope).enter(call, request)

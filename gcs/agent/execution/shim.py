@@ -5,15 +5,22 @@ socket is a signal for the command, and its end means "kill". The command's exit
 back once no descendant is left. One shim runs for each process, so it imports little.
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # The usual module takes 5 ms to import.
 import ctypes
 import os
 import select
-import signal
 import sys
+
+WITHDRAWN = 0
+"""Says that the last signal no longer asks the command to end."""
+MERELY = 0x80
+"""Is added to a signal that never did."""
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
+_SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
+_FILTER_MILLISECONDS = 2000
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -28,15 +35,20 @@ def main(control: int, command: list[str]) -> None:
     received: set[int] = set()
     for number in (signal.SIGCHLD, *_SHIELDED):
         signal.signal(number, lambda number, _: received.add(number))
+    started, starting = os.pipe()
     child = os.fork()
     if not child:
         _exec(command)
+    # Until the command has replaced the child, the handlers above would swallow its signals.
+    os.close(starting)
+    os.read(started, 1)
     codes: dict[int, int] = {}
     try:
         _forward_signals(child, control, wakeup, codes)
     finally:
         while _reap(codes):
-            for pid in _children():
+            # Their ids cannot be reused before `_reap`, so they are safe to kill.
+            for pid in _family().get(os.getpid(), ()):
                 _send(pid, signal.SIGKILL)
             _wait_for([wakeup], 10)
     # Unless it uses cgroups, Slurm warns of preemption by signalling every process of the job.
@@ -46,7 +58,10 @@ def main(control: int, command: list[str]) -> None:
 
 def _exec(command: list[str]) -> None:
     try:
-        os.setpgid(0, 0)
+        if os.isatty(0):
+            os.login_tty(0)
+        else:
+            os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         # If the machine runs out of memory, the kernel should pick work and not the agent.
         if os.access(score := "/proc/self/oom_score_adj", os.W_OK):
@@ -61,27 +76,99 @@ def _forward_signals(child: int, control: int, wakeup: int, codes: dict[int, int
     """Pass on signals until it is time to kill whatever is left."""
     sent: set[int] = set()
     signalled: set[int] = set()
+    in_force, quiet = WITHDRAWN, False
     while _reap(codes):
         if child in codes:
-            if -codes[child] not in sent:
+            # A wrapper may end at a signal that was meant for what it ran, which needs its time.
+            code = codes[child]
+            if not (number := in_force or next((n for n in sent if code in (-n, 128 + n)), 0)):
                 return
-            # A wrapper, such as a shell, died of the signal, which was meant for what it ran.
-            for pid in set(_children()) - signalled:
-                signalled.add(pid)
-                _send(pid, -codes[child])
-        if (numbers := _wait_for([wakeup, control], None).get(control)) == b"":
+            family = _family()
+            orphans = family.get(os.getpid(), [])
+            # A filter that outlasts all who could write to it is no mere filter.
+            stubborn = quiet and signalled.isdisjoint(orphans)
+            targets = orphans if stubborn else _addressees(orphans, number, family, signalled)
+            signalled.update(_send(pid, number) for pid in targets)
+        ready = _wait_for([wakeup, control], _FILTER_MILLISECONDS if child in codes else None)
+        if ready.get(control) == b"":
             return
-        for number in numbers or b"":
-            sent.add(number)
-            for pid in _children() if child in codes else [child]:
-                _send(pid, number)
+        quiet = not ready
+        for byte in ready.get(control, b""):
+            number, merely = byte & ~MERELY, byte >= MERELY
+            in_force = in_force if merely else number
+            if number:
+                sent.add(number)
+                signalled = _deliver(number, merely, child)
 
 
-def _send(pid: int, number: int) -> None:
+def _deliver(number: int, merely: bool, child: int) -> set[int]:
+    """Send a signal to those that it is meant for. One that ends nothing goes to handlers alone."""
+    family = _family()
+    roots = family.get(os.getpid(), [])
+    roots = [child] if child in roots else roots
+    handlers = _addressees(roots, number, family, set(), handlers_only=True) if merely else []
+    return {_send(pid, number) for pid in handlers or _addressees(roots, number, family, set())}
+
+
+def _addressees(
+    pids: list[int],
+    number: int,
+    family: dict[int, list[int]],
+    signalled: set[int],
+    handlers_only: bool = False,
+) -> list[int]:
+    """Those among some processes and their descendants that a signal is meant for.
+
+    A program that handles it is left to tell its own children. A shell does not, but one with a
+    trap has its own plan for those that the signal would kill. A filter such as `tee` is spared,
+    since its death would kill whatever writes to it.
+    """
+    found = []
+    for pid in (pid for pid in pids if pid not in signalled):
+        handles = _handles(pid, number)
+        spared = not handles and (handlers_only or _link(pid, "fd/0").startswith("pipe:"))
+        found += [] if spared else [pid]
+        if not handles or _link(pid, "exe").rpartition("/")[2] in _SHELLS:
+            below = family.get(pid, [])
+            found += _addressees(below, number, family, signalled, handles or spared)
+    return found
+
+
+def _handles(pid: int, number: int) -> bool:
+    mask = _read(pid, "status").partition(b"\nSigCgt:")[2].partition(b"\n")[0]
+    return bool(int(mask or b"0", 16) >> (number - 1) & 1)
+
+
+def _family() -> dict[int, list[int]]:
+    """The children of each process."""
+    family: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):  # noqa: PTH208
+        if fields := _read(pid, "stat").rpartition(b") ")[2].split():
+            family.setdefault(int(fields[1]), []).append(pid)
+    return family
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _link(pid: int, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")  # noqa: PTH115
+    except OSError:
+        return ""
+
+
+def _send(pid: int, number: int) -> int:
     try:  # noqa: SIM105
         os.kill(pid, number)
-    except PermissionError:
-        pass  # It has become another user, and can only be waited for.
+    except (PermissionError, ProcessLookupError):
+        pass  # It has ended, or has become another user and can only be waited for.
+    return pid
 
 
 def _wait_for(descriptors: list[int], milliseconds: int | None) -> dict[int, bytes]:
@@ -101,20 +188,9 @@ def _reap(codes: dict[int, int]) -> bool:
     return True
 
 
-def _children() -> list[int]:
-    """Their ids cannot be reused before `_reap`, so they are safe to signal."""
-    children = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):  # noqa: PTH208
-        try:
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            continue
-        children.append(pid)
-    return children
-
-
 if __name__ == "__main__":
     try:  # noqa: SIM105
         main(int(sys.argv[1]), sys.argv[2:])
     except ConnectionError:
         pass  # The agent has died, and the command has been ended.
+    os._exit(0)

@@ -1,10 +1,12 @@
 """The agent's end of a worker process."""
 
+import math
 import socket
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 from gcs.agent.execution.process import OutputSink, ProcessTree
@@ -29,12 +31,14 @@ class Caller(OutputSink, Protocol):
 class Worker(ProcessTree):
     """A process that runs one function at a time."""
 
-    def __init__(self, env: Mapping[str, str], cwd: str | None, paths: Sequence[str]) -> None:
+    def __init__(
+        self, env: Mapping[str, str], cwd: str, paths: Sequence[str], line_wait: float = math.inf
+    ) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
-            command = [*_MAIN, str(theirs.fileno()), *paths]
-            super().__init__(command, env, cwd, [theirs.fileno()])
+            command = [*_MAIN, str(theirs.fileno()), *(str(Path(cwd, path)) for path in paths)]
+            super().__init__(command, env, cwd, [theirs.fileno()], line_wait=line_wait)
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
         self._channel.setblocking(False)
         self._caller: Caller | None = None

@@ -100,6 +100,8 @@ class Link:
         self._inherited = held
         self.term = term
         """The highest term that the agent has seen."""
+        self.lease_grace = 0.0
+        """The daemon's setting, once it has been attached."""
         self._spare_secret = identity.return_secret
         self._trouble = ""
         self._attachment: int | None = None
@@ -224,6 +226,7 @@ class Link:
             finally:
                 self._answers = None
             if message.synced:
+                self.lease_grace = message.lease_grace
                 self._synced(message.heartbeat_interval)
 
     def _synced(self, heartbeat_interval: float) -> None:

@@ -38,7 +38,7 @@ def request_of(
         kind, allowed, ready = RequestKind.DRAIN, allowed_options(group, now), True
         fixed = _without(placement, drained) if group.divisible else ()
     elif group.policy.upgrade and placement.option_index and not status.notice:
-        kind, ready = RequestKind.UPGRADE, now >= status.next_upgrade_time
+        kind, ready = RequestKind.UPGRADE, now >= state.upgrade_time(group)
         allowed = tuple(i for i in allowed_options(group, now) if i < placement.option_index)
     else:
         return None
@@ -57,7 +57,7 @@ def change_times(state: ClusterState, request: PendingRequest) -> Iterator[float
         yield _repairable_at(state, group)
         yield overdue_at(group)
     elif request.kind is RequestKind.UPGRADE:
-        yield group.status.next_upgrade_time
+        yield state.upgrade_time(group)
 
 
 def allowed_options(group: Group, now: float) -> tuple[int, ...]:

@@ -31,6 +31,15 @@ class Changes:
     """Whether there is anything but confirmations among them."""
 
 
+@dataclass(slots=True)
+class ArrayUpgrades:
+    """The groups of a job array that may upgrade. They take turns, so that most keep running."""
+
+    members: dict[Group, None] = field(default_factory=dict)
+    next_time: float = 0.0
+    """When the next may begin; never, while one is moving."""
+
+
 class ClusterState:
     """Data only. Anyone in the core reads it, and the transitions change it."""
 
@@ -45,6 +54,7 @@ class ClusterState:
         """The named groups, by namespace and name."""
         self.least_asked = dict.fromkeys((CPU, GPU), math.inf)
         """The smallest amounts of these that any bundle has asked for."""
+        self.arrays: dict[str, ArrayUpgrades] = {}
         self.placed: dict[Group, None] = {}
         """The groups that hold bundles, the one that was last assigned some at the end."""
         self.evictors: dict[int, dict[Group, None]] = {}
@@ -96,6 +106,11 @@ class ClusterState:
     def hold_timeout(self, group: Group) -> float:
         """How long a group's reservation may make no progress. Each lapse doubles it."""
         return self.settings.hold_timeout * (1 << min(group.status.lapsed_reservations, 64))
+
+    def upgrade_time(self, group: Group) -> float:
+        """When a group may next plan an upgrade."""
+        array = self.arrays.get(group.spec.array_id)
+        return max(group.status.next_upgrade_time, array.next_time if array else 0)
 
     def drained_nodes(self, group: Group) -> list[NodeInfo]:
         """The nodes that a group has to leave."""

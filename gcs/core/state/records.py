@@ -47,6 +47,7 @@ def encode_group(group: Group) -> bytes:
             lease_id=spec.lease_id,
             owner=spec.owner,
             sequence=spec.sequence,
+            array_id=spec.array_id,
             create_time=status.create_time,
         ).SerializeToString()
     parts = [cache.encoded_spec, spec.requirements.encoded]
@@ -83,6 +84,7 @@ def decode_group(record: Record) -> Group:
         record.lease_id,
         parse_requirements(record),
         record.owner,
+        record.array_id,
     )
     status = GroupStatus(
         create_time=record.create_time,

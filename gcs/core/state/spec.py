@@ -17,6 +17,7 @@ class GroupSpec(NamedTuple):
     lease_id: str
     requirements: Requirements
     owner: str = ""
+    array_id: str = ""
 
 
 class Phase(IntEnum):

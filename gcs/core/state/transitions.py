@@ -8,6 +8,7 @@
 Capacity is taken in `assign` and given back in `_free`, and `_rebook` charges the group's team.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -16,7 +17,7 @@ from gcs.core.placement.node import Slot, footprints
 from gcs.core.slicing import for_each
 from gcs.core.state import events, records
 from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge
-from gcs.core.state.cluster import ClusterState
+from gcs.core.state.cluster import ArrayUpgrades, ClusterState
 from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason, ReservedSlots
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import GroupPlacement
@@ -52,6 +53,11 @@ def register(state: ClusterState, group: Group) -> None:
             state.least_asked[name] = units
     if group.spec.name:
         state.names[group.spec.namespace, group.spec.name] = group
+    if group.spec.array_id and group.policy.upgrade:
+        array = state.arrays.setdefault(group.spec.array_id, ArrayUpgrades())
+        array.members[group] = None
+        after_cooldown = min(group.status.next_upgrade_time, state.clock.now + _cooldown(state, 0))
+        array.next_time = max(array.next_time, after_cooldown)
 
 
 def remove(state: ClusterState, group: Group, cause: str) -> None:
@@ -62,6 +68,10 @@ def remove(state: ClusterState, group: Group, cause: str) -> None:
     account.spec_bytes -= len(group.spec.requirements.encoded)
     if group.spec.name:
         del state.names[group.spec.namespace, group.spec.name]
+    if array := state.arrays.get(group.spec.array_id):
+        del array.members[group]
+        if not array.members:
+            del state.arrays[group.spec.array_id]
     _free(state, group, None)
     group.status.phase, group.status.removal_cause = Phase.REMOVED, cause
     _changed(state, group, events.Removed(cause))
@@ -226,6 +236,8 @@ def plan_move(state: ClusterState, group: Group, reason: Reason, proposal: Propo
         return False
     _note_taken(state, nodes)
     group.status.move, group.cache.answered = move, True
+    if reason == Notice.UPGRADE:
+        _defer_array(state, group, math.inf)
     for victim in move.victims:
         victim.cache.evictor = group
         _rebook(state, victim)
@@ -259,6 +271,7 @@ def cancel_move(state: ClusterState, group: Group) -> None:
             status.recent_upgrades = 0
         status.next_upgrade_time = now + _cooldown(state, status.recent_upgrades)
         status.recent_upgrades += 1
+        _defer_array(state, group, now + _cooldown(state, 0))
     _changed(state, group)
 
 
@@ -480,6 +493,15 @@ def _claim_of(state: ClusterState, evictor: Group | None, victim: GroupPlacement
     return (
         events.Claim.GUARANTEE if state.accounts.with_quota and not is_rival else events.Claim.ORDER
     )
+
+
+def _defer_array(state: ClusterState, group: Group, until: float) -> None:
+    """Have the other groups of a job array wait with their upgrades."""
+    if array := state.arrays.get(group.spec.array_id):
+        array.next_time = until
+        for member in array.members:
+            if member.status.placement and member.status.placement.option_index:
+                state.enqueue(member)
 
 
 def _cooldown(state: ClusterState, recent_upgrades: int) -> float:

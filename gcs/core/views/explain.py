@@ -219,8 +219,11 @@ class Explainer:
             left = _duration(deadline - self._now)
             sentences.append(f"It has {left} to leave a drained node, and nowhere to go yet.")
         elif self._request.kind is RequestKind.UPGRADE:
-            wait = status.next_upgrade_time - self._now
-            when = f", but not for {_duration(wait)}" if wait > 0 else ""
+            wait, when = self._state.upgrade_time(group) - self._now, ""
+            if wait == math.inf:
+                when = ", but not while another member of its array is moving"
+            elif wait > 0:
+                when = f", but not for {_duration(wait)}"
             sentences.append(f"It will move when a better option fits{when}.")
         return sentences
 

@@ -99,6 +99,17 @@ class DaemonState:
         """The record of a live or lately removed group."""
         return self.records.get(group_id) or self.removed.get(group_id)
 
+    def record_or_stand_in(self, group_id: str) -> bytes:
+        """A group's record, or for one that has been collected, as much as is known of it."""
+        return (
+            self.record(group_id)
+            or PlacementGroupTableData(
+                placement_group_id=group_id,
+                state=PlacementGroupTableData.REMOVED,
+                removal_cause="the daemon no longer has a record of it",
+            ).SerializeToString()
+        )
+
     def node_records(self) -> list[bytes]:
         """The records of live and lately dead nodes, in order of registration."""
         records = self.scheduler.nodes.records()

@@ -1,182 +1,280 @@
-"""The handlers of `RunService`, and the records of detached runs."""
+"""The handlers of `RunService`."""
 
 import asyncio
-import secrets
-import sqlite3
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
 
 from gcs.server.auth.access import Call
-from gcs.server.auth.identity import Identity
-from gcs.server.engine.loop import Loop, Observer, Reply
-from gcs.server.engine.state import Commit
-from gcs.server.jobs.log import RunLog
-from gcs.server.jobs.supervisor import Supervisor
-from gcs.server.settings import Settings
-from gcs.store import Table
+from gcs.server.engine import clock
+from gcs.server.engine.loop import Loop
+from gcs.server.jobs.controller import JobController, new_job_id
+from gcs.server.jobs.log_reads import send_log
+from gcs.server.jobs.snapshots import MISSING
+from gcs.server.jobs.spool import Spool
+from gcs.server.jobs.submission import parse_job, same_job
+from gcs.server.jobs.table import JobFilter, JobTable
 from gcs_common.model import limits
-from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument, NotFound, quote
-from gcs_common.transport import local
-from gcs_common.work.runs import check_fits, check_spec
+from gcs_common.model.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    GcsError,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    quote,
+)
+from gcs_common.model.requirements import parse_requirements
+from gcs_common.work.runs import check_fits, parse_signal
 from gcs_protos.v1 import run_service_pb2 as pb
-from gcs_protos.v1.group_pb2 import PlacementGroupTableData
-from gcs_protos.v1.storage_pb2 import StoredRun
-from gcs_protos.v1.work_pb2 import RunProgress
+from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
+from gcs_protos.v1.storage_pb2 import StoredJob
 
-_FOLLOW_INTERVAL = 0.1
+_PAGE_JOBS = 1000
 
 
-class RunService(Observer):
-    """Keeps a supervisor for each run that has not ended."""
+class RunService:
+    """Validates each request, then reads committed state or queues a write."""
 
     def __init__(
-        self,
-        loop: Loop,
-        identity: Identity,
-        rows: Iterable[tuple[int, bytes]],
-        settings: Settings,
+        self, loop: Loop, table: JobTable, controller: JobController, spool: Spool
     ) -> None:
-        self._loop = loop
-        self._state = loop.state
-        self._identity = identity
-        self._log_dir = (settings.data_dir or local.default_data_dir()).expanduser() / "runs"
-        self._retention = settings.run_retention
-        self._asyncio = asyncio.get_running_loop()
-        self._runs = {key: StoredRun.FromString(record) for key, record in rows}
-        """By key, oldest first."""
-        self._unsupervised = [key for key, run in self._runs.items() if not run.HasField("result")]
-        self._active = {self._runs[key].placement_group_id for key in self._unsupervised}
-        self._supervisors: dict[str, Supervisor] = {}
-        self._readers: set[asyncio.Task[None]] = set()
-        self._next_collection = 0.0
+        self._loop, self._scheduler = loop, loop.state.scheduler
+        self._table, self._controller, self._spool = table, controller, spool
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def submit_job(self, call: Call, request: pb.SubmitJobRequest) -> None:
+        self._submit(call, request, parse_job(call.principal, request), pb.SubmitJobResponse)
+
+    def rerun_job(self, call: Call, request: pb.RerunJobRequest) -> None:
+        earlier = self._find(call, request.name_or_id, request.namespace)
+        self._submit(call, request, same_job(call.principal, earlier), pb.RerunJobResponse)
 
     def start_run(self, call: Call, request: pb.StartRunRequest) -> None:
-        group_id = limits.check_name(request.placement_group_id, "placement_group_id")
-        check_spec(request.spec)
-        if request.spec.function:
-            raise InvalidArgument("spec.function: a detached run takes a command")
+        submission = pb.SubmitJobRequest(
+            spec=request.spec, placement_group_id=request.placement_group_id
+        )
+        stored = parse_job(call.principal, submission)
+        self._submit(call, request, stored, lambda job: pb.StartRunResponse())
 
-        def start() -> None:
-            if (group := self._state.scheduler.spec(group_id)) is None:
-                raise NotFound(f"no live group has the id {quote(group_id)}")
-            call.principal.check_namespace(group.namespace)
-            check_fits(request.spec, group.requirements.options)
-            if group_id in self._active:
-                raise FailedPrecondition(f"group {group_id} has a detached run that has not ended")
-            key = next(reversed(self._runs), 0) + 1
-            run = StoredRun(
-                placement_group_id=group_id,
-                name=group.name,
-                namespace=group.namespace,
-                spec=request.spec,
-                remove_group=request.remove_group,
-                progress=RunProgress(run_id=secrets.token_hex(8)),
-            )
-            self._put(key, run)
-            self._active.add(group_id)
-            self._unsupervised.append(key)
+    def get_job(self, call: Call, request: pb.GetJobRequest) -> None:
+        call.finish(
+            pb.GetJobResponse(job=self._find(call, request.name_or_id, request.namespace).record)
+        )
 
-        self._loop.write(call, request, request.request_id, start, lambda _: pb.StartRunResponse())
+    def list_jobs(self, call: Call, request: pb.ListJobsRequest) -> None:
+        since = limits.check_seconds(request.since_seconds, "since_seconds")
+        states = set(JobRecord.State.values()) - {JobRecord.STATE_UNSPECIFIED}
+        if unknown := set(request.states) - states:
+            raise InvalidArgument(f"states: {min(unknown)} is not the state of a job")
+        wanted = JobFilter(
+            call.principal.resolve_scope(request.namespace, request.all_namespaces),
+            set(request.states) or states,
+            clock.now() - since if request.HasField("since_seconds") else 0,
+            limits.check_name(request.array_id, "array_id"),
+        )
+        token = request.page_token or "0"
+        if not (token.isascii() and token.removeprefix("-").isdecimal() and len(token) < 19):
+            raise InvalidArgument(f"page_token: {quote(token)} did not come from this listing")
+        most = min(request.page_size or _PAGE_JOBS, _PAGE_JOBS)
+        response, size, last = pb.ListJobsResponse(), 0, 0
+        for place, encoded in self._table.listing(wanted, int(token), most + 1):
+            if len(response.jobs) == most or size > limits.PAGE_BYTES:
+                response.next_page_token = str(last)
+                break
+            response.jobs.append(StoredJob.FromString(encoded).record)
+            size, last = size + len(encoded), place
+        call.finish(response)
+
+    def wait_job(self, call: Call, request: pb.WaitJobRequest) -> None:
+        job_id = self._find(call, request.name_or_id, request.namespace).record.job_id
+
+        def check() -> None:
+            job = self._table.live.get(job_id)
+            if job is None or (request.until_started and job.state != JobRecord.PENDING):
+                call.finish(pb.WaitJobResponse(job=self._record(job_id)))
+
+        self._controller.listen(call, job_id, check)
+        check()
+
+    def cancel_job(self, call: Call, request: pb.CancelJobRequest) -> None:
+        job_id = self._check_id(call, request.job_id)
+        cancellation = Cancellation(cause=f"{call.principal} cancelled it", kill=request.kill)
+        cancel = partial(self._controller.cancel, job_id, cancellation)
+        self._loop.write(
+            call,
+            request,
+            request.request_id,
+            cancel,
+            lambda _: pb.CancelJobResponse(job=self._record(job_id)),
+        )
+
+    def signal_job(self, call: Call, request: pb.SignalJobRequest) -> None:
+        job_id, name = (
+            self._check_id(call, request.job_id),
+            parse_signal(request.signal, "signal").name,
+        )
+
+        def send() -> None:
+            for id_ in (job_id, *(member.id for member in self._table.within(job_id))):
+                if runner := self._controller.runners.get(id_):
+                    runner.send_signal(name)
+
+        self._loop.write(call, request, request.request_id, send, lambda _: pb.SignalJobResponse())
 
     def read_run_log(self, call: Call, request: pb.ReadRunLogRequest) -> None:
-        wanted = limits.check_name(request.name_or_id, "name_or_id")
-        namespace = call.principal.resolve_namespace(request.namespace)
-        for key, run in reversed(self._runs.items()):
-            named = bool(wanted) and (run.name, run.namespace) == (wanted, namespace)
-            if named or run.placement_group_id == wanted:
-                call.principal.check_namespace(run.namespace)
-                reader = self._asyncio.create_task(self._read(call, key, request))
-                self._readers.add(reader)
-                reader.add_done_callback(self._readers.discard)
-                return
-        raise NotFound(
-            f"no detached run is known of a group with the id {quote(wanted)}, or that name in "
-            f"namespace {namespace!r}. The output of other runs goes to their client"
+        stored = self._find(call, request.name_or_id, request.namespace)
+        job = stored.record
+        if job.HasField("array"):
+            member = f"{job.name or job.job_id[:8]}_{job.array.indexes.split(',')[0].split('-')[0]}"
+            raise FailedPrecondition(
+                f"that is an array; name one of its members, such as {quote(member)}"
+            )
+
+        def load() -> StoredJob:
+            return stored if job.end_time else self._table.get(job.job_id) or stored
+
+        self._serve(call, send_log(call, request, load, self._controller, self._spool))
+
+    def put_snapshot(self, call: Call, request: pb.PutSnapshotRequest) -> None:
+        group_id = limits.check_name(request.placement_group_id, "placement_group_id")
+        namespace = self._namespace(call, request.namespace)
+        if group := self._scheduler.spec(group_id):
+            call.principal.check_group(group_id)
+            call.principal.check_namespace(namespace := group.namespace)
+        put = partial(self._spool.snapshots.put, namespace, request.manifest, group_id, clock.now())
+        self._reply(call, self._spool.run(put))
+
+    def put_chunks(self, call: Call, request: pb.PutChunksRequest) -> None:
+        limits.check_count(len(request.chunks), limits.SNAPSHOT_FILES, "chunks", "chunks")
+        namespace = self._namespace(call, request.namespace)
+        self._reply(
+            call, self._spool.run(self._spool.snapshots.put_chunks, namespace, request.chunks)
         )
 
-    def committed(self, commit: Commit) -> None:
-        for group, _, record, _ in commit.groups if self._supervisors else ():
-            if supervisor := self._supervisors.get(group.id):
-                supervisor.follow(record)
-        while self._unsupervised:
-            self._supervise(self._unsupervised.pop())
+    def read_snapshot(self, call: Call, request: pb.ReadSnapshotRequest) -> None:
+        namespace, read = self._namespace(call, request.namespace), self._spool.snapshots.read
+        self._reply(call, self._spool.run(read, namespace, request.snapshot_id, request.chunks))
 
-    def tick(self, now: float) -> None:
-        if now < self._next_collection:
-            return
-        self._next_collection = now + self._retention / 100
-        for key, run in list(self._runs.items()):
-            if run.HasField("result") and now - run.result.end_time > self._retention:
-                del self._runs[key]
-                self._state.put(Table.RUNS, key, None)
-                with suppress(OSError):
-                    for path in self._log_dir.glob(f"{self._path(run).name}*"):
-                        path.unlink()
+    def _submit(
+        self,
+        call: Call,
+        request: pb.SubmitJobRequest | pb.RerunJobRequest | pb.StartRunRequest,
+        stored: StoredJob,
+        response_type: Callable[..., Message],
+    ) -> None:
+        job, has_files = stored.record, True
+        if group := self._scheduler.spec(job.placement_group_id):
+            call.principal.check_namespace(group.namespace)
+            job.namespace = group.namespace
 
-    def close(self) -> None:
-        """Stop supervising. The ranks go on."""
-        for supervisor in self._supervisors.values():
-            supervisor.abandon()
+        def submit() -> list[str]:
+            if not has_files:
+                raise NotFound(MISSING)
+            self._admit(call, stored)
+            if isinstance(request, pb.StartRunRequest):
+                if self._table.in_group(job.placement_group_id):
+                    raise FailedPrecondition(
+                        f"group {job.placement_group_id} has a job that has not ended"
+                    )
+                job.owns_group = request.remove_group
+            job.job_id, job.submit_time = new_job_id(), clock.now()
+            self._controller.submit(stored)
+            return [job.job_id]
 
-    def _supervise(self, key: int) -> None:
-        run = self._runs[key]
-        group_id = run.placement_group_id
-        gone = PlacementGroupTableData(
-            placement_group_id=group_id,
-            state=PlacementGroupTableData.REMOVED,
-            removal_cause="the daemon no longer has a record of it",
-        )
-        self._supervisors[group_id] = Supervisor(
-            run,
-            self._state.record(group_id) or gone.SerializeToString(),
-            self._identity.token(self._identity.group_secret(group_id)),
-            self._path(run),
-            partial(self._save, key),
-        )
+        def respond(ids: Sequence[str]) -> Message | None:
+            return (
+                response_type(job=self._record(ids[0]))
+                if self._scheduler.is_answered(ids[0])
+                else None
+            )
 
-    def _save(self, key: int, run: StoredRun, saved: Callable[[], object]) -> None:
-        def reply() -> bool:
-            saved()
-            return True
+        async def write_with_files() -> None:
+            nonlocal has_files
+            touch = self._spool.snapshots.touch
+            has_files = await self._spool.run(
+                touch, job.namespace, job.spec.cwd.snapshot_id, clock.now()
+            )
+            self._loop.write(call, request, request.request_id, submit, respond)
 
-        def event() -> Reply:
-            self._put(key, run)
-            if run.HasField("result"):
-                self._active.remove(run.placement_group_id)
-                del self._supervisors[run.placement_group_id]
-                if run.remove_group:
-                    cause = f"its run ended with exit code {run.result.exit_code}"
-                    self._state.scheduler.remove(run.placement_group_id, cause)
-            return reply
+        if job.spec.cwd.snapshot_id:
+            self._serve(call, write_with_files())
+        else:
+            self._loop.write(call, request, request.request_id, submit, respond)
 
-        self._asyncio.call_soon_threadsafe(self._loop.submit, event)
+    def _admit(self, call: Call, stored: StoredJob) -> None:
+        """Check a job against things as they are, and fill in what follows from those."""
+        job = stored.record
+        group = None
+        if stored.HasField("group"):  # It may be created only later.
+            self._scheduler.check_policy(parse_requirements(stored.group), job.namespace)
+        else:
+            if (group := self._scheduler.spec(job.placement_group_id)) is None:
+                raise NotFound(f"no live group has the id {quote(job.placement_group_id)}")
+            call.principal.check_namespace(group.namespace)
+            check_fits(job.spec, group.requirements.options)
+            job.namespace, job.name = group.namespace, job.name or group.name
+        # The jobs that take turns in a group may all go by its name.
+        if job.name and not (group and group.name == job.name):
+            taken = self._table.named(job.namespace, job.name)
+            if taken or (not group and self._scheduler.named(job.namespace, job.name)):
+                raise AlreadyExists(
+                    f"name: {quote(job.name)} is taken in the namespace {quote(job.namespace)}"
+                )
+        awaited = (self._find(call, name, job.namespace).record.job_id for name in job.after)
+        job.after[:] = stored.awaited[:] = list(dict.fromkeys(awaited))
 
-    def _put(self, key: int, run: StoredRun) -> None:
-        self._runs[key] = run
-        self._state.put(Table.RUNS, key, run.SerializeToString())
-
-    def _path(self, run: StoredRun) -> Path:
-        return self._log_dir / f"{run.progress.run_id}.db"
-
-    async def _read(self, call: Call, key: int, request: pb.ReadRunLogRequest) -> None:
-        position, run = request.position, self._runs[key]
+    def _find(self, call: Call, name_or_id: str, namespace: str) -> StoredJob:
+        caller, typed = call.principal, limits.check_name(name_or_id, "name_or_id")
         try:
-            with closing(await asyncio.to_thread(RunLog, self._path(run))) as log:
-                while not call.closed:
-                    # Looked up first, since a run that has ended has written all that it will.
-                    run = self._runs.get(key, run)
-                    page = await asyncio.to_thread(log.read, position)
-                    position = page.position
-                    if page.entries:
-                        call.send(page)
-                        await call.drained()
-                    elif run.HasField("result"):
-                        call.finish(pb.ReadRunLogResponse(position=position, result=run.result))
-                    elif request.follow:
-                        await asyncio.sleep(_FOLLOW_INTERVAL)
-                    else:
-                        call.finish(page)
-        except (OSError, sqlite3.Error) as error:
-            call.fail(GcsError(f"cannot read the run's output: {error}"))
+            stored = self._table.find(typed, caller.resolve_namespace(namespace), caller.namespace)
+        except (NotFound, InvalidArgument):
+            caller.check_group(typed)  # A group's secret learns nothing of other groups' jobs.
+            raise
+        caller.check_group(stored.record.placement_group_id)
+        caller.check_namespace(stored.record.namespace)
+        return stored
+
+    def _check_id(self, call: Call, job_id: str) -> str:
+        if (stored := self._table.get(limits.check_name(job_id, "job_id"))) is None:
+            raise NotFound(f"no job has the id {quote(job_id)}")
+        call.principal.check_namespace(stored.record.namespace)
+        return job_id
+
+    def _record(self, job_id: str) -> JobRecord:
+        stored = self._table.get(job_id)
+        return stored.record if stored else JobRecord(job_id=job_id)
+
+    def _namespace(self, call: Call, given: str) -> str:
+        """The namespace whose snapshots a caller means. For a group's secret, it is the group's."""
+        if (group_id := call.principal.group_id) is None:
+            return call.principal.resolve_namespace(given)
+        if (group := self._scheduler.spec(group_id)) is None:
+            raise PermissionDenied("the group whose secret this is has been removed")
+        return group.namespace
+
+    def _reply(self, call: Call, response: Awaitable[Message | None]) -> None:
+        async def reply() -> None:
+            call.finish(await response or b"")
+
+        self._serve(call, reply())
+
+    def _serve(self, call: Call, work: Coroutine[Any, Any, None]) -> None:
+        """Answer a call from a task, which ends with the call."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                call.fail(
+                    error
+                    if isinstance(error, GcsError)
+                    else GcsError("the daemon failed; see its log")
+                )
+                if not isinstance(error, GcsError):
+                    raise error
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        call.on_close(task.cancel)

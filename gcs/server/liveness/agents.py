@@ -12,6 +12,7 @@ from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop, Observer, Reply
 from gcs.server.engine.state import Commit
 from gcs.server.liveness.probe import Probe
+from gcs.server.settings import Settings
 from gcs_common.model import limits
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition
 from gcs_common.transport.trust import digest
@@ -40,14 +41,14 @@ class _AgentInfo:
 class Agents(Observer):
     """The methods that change the scheduler are events, to be run by the loop."""
 
-    def __init__(self, loop: Loop, identity: Identity, node_timeout: float) -> None:
+    def __init__(self, loop: Loop, identity: Identity, settings: Settings) -> None:
         self.unhurried: set[str] = set()
         """The groups made in this turn for which, as for a release, nobody waits yet."""
         self._loop = loop
         self._state = loop.state
         self._scheduler = loop.state.scheduler
         self._identity = identity
-        self._timeout = node_timeout
+        self._timeout, self._lease_grace = settings.node_timeout, settings.lease_grace
         self._agents: dict[str, _AgentInfo] = {}
         self._of_node: dict[str, _AgentInfo] = {}
         self._newly_dead: set[str] = set()
@@ -203,6 +204,7 @@ class Agents(Observer):
                 dead_node_ids=dead,
                 term=self._state.term,
                 heartbeat_interval=self._timeout / _HEARTBEATS_PER_TIMEOUT,
+                lease_grace=self._lease_grace,
             )
             self._send(agent, last)
         return True

@@ -1,7 +1,7 @@
-"""Ties groups to the clients that made them."""
+"""Ties groups and attached jobs to the clients that made them."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Leases(Observer):
         self._scheduler = scheduler = loop.state.scheduler
         self._settings = settings
         self._groups: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._jobs: dict[str, dict[str, Callable[[str], object]]] = {}
         self._holders: defaultdict[str, set[Call]] = defaultdict(set)
         for group in scheduler.specs():
             if group.lease_id:
@@ -79,12 +80,29 @@ class Leases(Observer):
         if lease_id not in self._holders:
             self._miss(lease_id)
 
+    def attach(
+        self, lease_id: str, job_id: str, cancel: Callable[[str], object], *, restored: bool = False
+    ) -> None:
+        """Have a job cancelled, with a cause, when a lease ends."""
+        self._jobs.setdefault(lease_id, {})[job_id] = cancel
+        if restored:
+            self._absent[lease_id] = _Absence(clock.now(), self._settings.lease_silence)
+        elif lease_id not in self._holders:
+            self._miss(lease_id)
+
+    def detach(self, lease_id: str, job_id: str) -> None:
+        """Forget a job that has ended."""
+        if (jobs := self._jobs.get(lease_id)) and jobs.pop(job_id, None) and not jobs:
+            del self._jobs[lease_id]
+
     def end(self, lease_id: str, cause: str) -> Sliced[None]:
-        """Remove the groups that a lease has when this begins."""
+        """Cancel the jobs, and remove the groups, that a lease has when this begins."""
         self._absent.pop(lease_id, None)
+        jobs = list(self._jobs.pop(lease_id, {}).values())
         # Those that wait go first, or they would be given what the others free.
         doomed = sorted(self.groups(lease_id), key=self._scheduler.is_waiting)[::-1]
         remove = partial(self._scheduler.remove, cause=cause)
+        yield from for_each(jobs, lambda cancel: cancel(cause), _REMOVALS_PER_SLICE)
         yield from for_each(doomed, remove, _REMOVALS_PER_SLICE)
 
     def committed(self, commit: Commit) -> None:
@@ -107,5 +125,5 @@ class Leases(Observer):
         self._absent = {key: absence._replace(since=now) for key, absence in self._absent.items()}
 
     def _miss(self, lease_id: str) -> None:
-        if lease_id in self._groups:
+        if lease_id in self._groups or lease_id in self._jobs:
             self._absent.setdefault(lease_id, _Absence(clock.now(), self._settings.lease_grace))

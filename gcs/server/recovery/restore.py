@@ -11,7 +11,7 @@ from gcs.store.migrations import migrate
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.backup_service_pb2 import TakeBackupResponse as Backup
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
-from gcs_protos.v1.storage_pb2 import ClusterIdentity, StoredRun
+from gcs_protos.v1.storage_pb2 import ClusterIdentity
 
 # A backup cannot say how many terms followed it, or whether it was restored before. But terms begin
 # far less often than this, so a count taken from the clock is above them all.
@@ -35,7 +35,7 @@ def restore(backup: Backup, store: Store) -> None:
     identity.restored_term = term
     tables[Table.CLUSTER][0] = identity.SerializeToString()
     tables[Table.TOKENS] = returning_token()
-    _advance(tables[Table.GROUPS], tables[Table.RUNS], term * REVISIONS_PER_TERM)
+    _advance(tables[Table.GROUPS], term * REVISIONS_PER_TERM)
     store.commit({table: tables[table] for table in Table})
 
 
@@ -47,20 +47,12 @@ def _check_empty(store: Store) -> None:
         )
 
 
-def _advance(groups: dict[int, bytes], runs: dict[int, bytes], floor: int) -> None:
+def _advance(groups: dict[int, bytes], floor: int) -> None:
     """Raise each group's numbers. Bundles keep their epochs, so that their work goes on."""
-    epochs = {}
     for key, record in groups.items():
         group = PlacementGroupTableData.FromString(record)
-        epochs[group.placement_group_id] = group.epoch
         group.revision = group.epoch = group.last_notice_id = floor
         if group.state == PlacementGroupTableData.PREPARED:
             # The attempt ended long ago. Its nodes take up whatever they lack when they attach.
             group.state = PlacementGroupTableData.CREATED
         groups[key] = group.SerializeToString()
-    for key, record in runs.items():
-        run = StoredRun.FromString(record)
-        # Otherwise the run would take the new epoch for a move, and start again.
-        if run.progress.epoch and run.progress.epoch == epochs.get(run.placement_group_id):
-            run.progress.epoch = floor
-            runs[key] = run.SerializeToString()

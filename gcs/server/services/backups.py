@@ -8,12 +8,13 @@ from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop
 from gcs.server.recovery.quarantine import Quarantine
 from gcs.server.telemetry import audit
-from gcs.store import FORMAT_VERSION, Store, Table
+from gcs.store import FORMAT_VERSION, JobQuery, Store, StoreError, Table
 from gcs_common.model import limits
 from gcs_common.model.errors import Overloaded
 from gcs_protos.v1 import backup_service_pb2 as pb
 
 _BACKUPS_AT_ONCE = 2
+_JOBS_AT_ONCE = 1000
 
 
 class BackupService:
@@ -33,16 +34,17 @@ class BackupService:
             raise Overloaded(f"{_BACKUPS_AT_ONCE} backups are being taken")
         # Commits run on this thread too, so none comes between these reads.
         rows = [
-            pb.BackupRecord(table=table, key=key, record=record).SerializeToString()
+            row
             for table in Table
-            if table is not Table.TOKENS
-            for key, record in self._store.read(table)
+            if table not in (Table.TOKENS, Table.ENDED_JOBS)
+            for row in _encode(table, self._store.read(table))
         ]
+        ended = self._store.find_jobs(JobQuery(_JOBS_AT_ONCE))
         facts = pb.TakeBackupResponse(
             format_version=FORMAT_VERSION, term=self._loop.state.term, time=clock.now()
         )
         audit.record([(call, request, ())])
-        self._senders[call] = asyncio.create_task(_send(call, rows, facts))
+        self._senders[call] = asyncio.create_task(self._send(call, rows, ended, facts))
         call.on_close(lambda: self._senders.pop(call).cancel())
 
     def list_quarantined_nodes(self, call: Call, request: pb.ListQuarantinedNodesRequest) -> None:
@@ -59,9 +61,29 @@ class BackupService:
             call, request, request.request_id, release, lambda _: pb.ReleaseNodesResponse()
         )
 
+    async def _send(
+        self,
+        call: Call,
+        rows: list[bytes],
+        ended: list[tuple[int, bytes]],
+        facts: pb.TakeBackupResponse,
+    ) -> None:
+        """Ended jobs never change, so the older ones are read while the daemon goes on."""
+        while rows or ended:
+            for chunk, _ in pages.chunks(rows + _encode(Table.ENDED_JOBS, ended)):
+                call.send(pages.respond(chunk, facts))
+                await call.drained()
+            await asyncio.sleep(0)
+            try:
+                older = ended and self._store.find_jobs(
+                    JobQuery(_JOBS_AT_ONCE, before=ended[-1][0])
+                )
+            except StoreError as error:
+                call.fail(error)
+                return
+            rows, ended = [], older
+        call.finish()
 
-async def _send(call: Call, rows: list[bytes], facts: pb.TakeBackupResponse) -> None:
-    for chunk, _ in pages.chunks(rows):
-        call.send(pages.respond(chunk, facts))
-        await call.drained()
-    call.finish()
+
+def _encode(table: Table, rows: list[tuple[int, bytes]]) -> list[bytes]:
+    return [pb.BackupRecord(table=table, key=k, record=r).SerializeToString() for k, r in rows]

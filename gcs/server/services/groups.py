@@ -48,6 +48,7 @@ class GroupService:
         self._loop = loop
         self._state = loop.state
         self._scheduler = loop.state.scheduler
+        self._record = loop.state.record_or_stand_in
         self._identity = identity
         self._agents = agents
         self._leases = leases
@@ -229,17 +230,6 @@ class GroupService:
             call.principal.check_namespace(group.namespace)
         elif record := self._state.record(group_id):
             call.principal.check_namespace(PlacementGroupTableData.FromString(record).namespace)
-
-    def _record(self, group_id: str) -> bytes:
-        """A group's record, or for one that has been collected, as much as is known of it."""
-        return (
-            self._state.record(group_id)
-            or PlacementGroupTableData(
-                placement_group_id=group_id,
-                state=PlacementGroupTableData.REMOVED,
-                removal_cause="the daemon no longer has a record of it",
-            ).SerializeToString()
-        )
 
     def _records_in(self, namespace: str | None) -> list[bytes]:
         records, groups = self._state.records, self._scheduler.specs()

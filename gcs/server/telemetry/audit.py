@@ -27,6 +27,7 @@ _SUBJECTS = (
     "namespace",
     "name",
     "lease_id",
+    "job_id",
     "node_id",
     "node_ids",
     "placement_group_id",

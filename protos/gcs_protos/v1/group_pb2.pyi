@@ -101,20 +101,24 @@ class NodeEndpoint(google.protobuf.message.Message):
     NODE_ID_FIELD_NUMBER: builtins.int
     AGENT_ID_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    HOSTNAME_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """The node that the agent serves."""
     agent_id: builtins.str
     """The agent, whose certificate is issued for "<agent_id>.agent.gcs.internal"."""
     address: builtins.str
     """"host:port", or empty for a node that runs no tasks."""
+    hostname: builtins.str
+    """For people to read."""
     def __init__(
         self,
         *,
         node_id: builtins.str = ...,
         agent_id: builtins.str = ...,
         address: builtins.str = ...,
+        hostname: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "node_id", b"node_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "hostname", b"hostname", "node_id", b"node_id"]) -> None: ...
 
 Global___NodeEndpoint: typing_extensions.TypeAlias = NodeEndpoint
 
@@ -393,6 +397,7 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     HELD_SECONDS_FIELD_NUMBER: builtins.int
     HELD_SINCE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """Chosen by the daemon and never reused."""
     name: builtins.str
@@ -447,6 +452,8 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     """When the present placement began; a repair does not change it. 0 whenever bundles is empty."""
     owner: builtins.str
     """The name of the token that created it. Empty for a group that version 0.1.0 created."""
+    array_id: builtins.str
+    """The job array that it runs a member of, if any. Such groups upgrade one at a time."""
     @property
     def scheduling_strategy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Requirements only: the options, best first, with inherited fields filled in. Scheduling
@@ -535,9 +542,10 @@ class PlacementGroupTableData(google.protobuf.message.Message):
         held_seconds: builtins.float = ...,
         held_since: builtins.float = ...,
         owner: builtins.str = ...,
+        array_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "array_id", b"array_id", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___PlacementGroupTableData: typing_extensions.TypeAlias = PlacementGroupTableData

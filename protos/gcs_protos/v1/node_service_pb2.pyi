@@ -142,6 +142,7 @@ class AttachAgentResponse(google.protobuf.message.Message):
     DEAD_NODE_IDS_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
+    LEASE_GRACE_FIELD_NUMBER: builtins.int
     synced: builtins.bool
     """Set on the message that completes the opening list of assignments. Release whatever was not
     in that list.
@@ -150,6 +151,8 @@ class AttachAgentResponse(google.protobuf.message.Message):
     """The daemon's term."""
     heartbeat_interval: builtins.float
     """The most seconds to leave between reports. Set with synced."""
+    lease_grace: builtins.float
+    """Seconds for which a lease outlives its connection, as a client's ranks should. Set with synced."""
     @property
     def holdings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.node_pb2.Holding]:
         """Apply these in order, then confirm each that has bundles."""
@@ -166,8 +169,9 @@ class AttachAgentResponse(google.protobuf.message.Message):
         dead_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
         term: builtins.int = ...,
         heartbeat_interval: builtins.float = ...,
+        lease_grace: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dead_node_ids", b"dead_node_ids", "heartbeat_interval", b"heartbeat_interval", "holdings", b"holdings", "synced", b"synced", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dead_node_ids", b"dead_node_ids", "heartbeat_interval", b"heartbeat_interval", "holdings", b"holdings", "lease_grace", b"lease_grace", "synced", b"synced", "term", b"term"]) -> None: ...
 
 Global___AttachAgentResponse: typing_extensions.TypeAlias = AttachAgentResponse
 

@@ -22,10 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from gcs_protos.v1 import job_pb2 as gcs__protos_dot_v1_dot_job__pb2
+from gcs_protos.v1 import spec_pb2 as gcs__protos_dot_v1_dot_spec__pb2
 from gcs_protos.v1 import work_pb2 as gcs__protos_dot_v1_dot_work__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgcs_protos/v1/run_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/work.proto\"v\n\x0fStartRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\x1d\n\x04spec\x18\x03 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12\x14\n\x0cremove_group\x18\x04 \x01(\x08\"\x12\n\x10StartRunResponse\"\\\n\x11ReadRunLogRequest\x12\x12\n\nname_or_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x10\n\x08position\x18\x04 \x01(\t\"o\n\x12ReadRunLogResponse\x12$\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x13.gcs.v1.RunLogEntry\x12\x10\n\x08position\x18\x02 \x01(\t\x12!\n\x06result\x18\x03 \x01(\x0b\x32\x11.gcs.v1.RunResult\"J\n\x0bRunLogEntry\x12 \n\x06output\x18\x01 \x01(\x0b\x32\x0e.gcs.v1.OutputH\x00\x12\x10\n\x06remark\x18\x02 \x01(\tH\x00\x42\x07\n\x05\x65ntry\"A\n\tRunResult\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x10\n\x08\x65nd_time\x18\x03 \x01(\x01\x32\x92\x01\n\nRunService\x12=\n\x08StartRun\x12\x17.gcs.v1.StartRunRequest\x1a\x18.gcs.v1.StartRunResponse\x12\x45\n\nReadRunLog\x12\x19.gcs.v1.ReadRunLogRequest\x1a\x1a.gcs.v1.ReadRunLogResponse0\x01\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgcs_protos/v1/run_service.proto\x12\x06gcs.v1\x1a\x17gcs_protos/v1/job.proto\x1a\x18gcs_protos/v1/spec.proto\x1a\x18gcs_protos/v1/work.proto\"\xea\x01\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x1d\n\x04spec\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12+\n\x05group\x18\x05 \x01(\x0b\x32\x1a.gcs.v1.PlacementGroupSpecH\x00\x12\x1c\n\x12placement_group_id\x18\x06 \x01(\tH\x00\x12\x10\n\x08lease_id\x18\x07 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x08 \x03(\t\x12\r\n\x05\x61rray\x18\t \x01(\tB\x07\n\x05where\"3\n\x11SubmitJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\"L\n\x0fRerunJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nname_or_id\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"2\n\x10RerunJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\"6\n\rGetJobRequest\x12\x12\n\nname_or_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\"0\n\x0eGetJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\"\xcc\x01\n\x0fListJobsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x16\n\x0e\x61ll_namespaces\x18\x02 \x01(\x08\x12\'\n\x06states\x18\x03 \x03(\x0e\x32\x17.gcs.v1.JobRecord.State\x12\x1a\n\rsince_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08\x61rray_id\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\tB\x10\n\x0e_since_seconds\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.gcs.v1.JobRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"N\n\x0eWaitJobRequest\x12\x12\n\nname_or_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x15\n\runtil_started\x18\x03 \x01(\x08\"1\n\x0fWaitJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\"D\n\x10\x43\x61ncelJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04kill\x18\x03 \x01(\x08\"3\n\x11\x43\x61ncelJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\"F\n\x10SignalJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\t\"\x13\n\x11SignalJobResponse\"v\n\x0fStartRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\x1d\n\x04spec\x18\x03 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12\x14\n\x0cremove_group\x18\x04 \x01(\x08\"\x12\n\x10StartRunResponse\"\xd6\x01\n\x11ReadRunLogRequest\x12\x12\n\nname_or_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x10\n\x08position\x18\x04 \x01(\t\x12\x11\n\x04rank\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x11\n\x04tail\x18\x07 \x01(\rH\x02\x88\x01\x01\x12\x10\n\x08one_page\x18\x08 \x01(\x08\x12\x0c\n\x04pace\x18\t \x01(\x08\x42\x07\n\x05_rankB\n\n\x08_attemptB\x07\n\x05_tail\"\x8d\x01\n\x12ReadRunLogResponse\x12$\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x13.gcs.v1.RunLogEntry\x12\x10\n\x08position\x18\x02 \x01(\t\x12!\n\x06result\x18\x03 \x01(\x0b\x32\x11.gcs.v1.RunResult\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x0c\n\x04last\x18\x05 \x01(\x08\"v\n\x0bRunLogEntry\x12 \n\x06output\x18\x01 \x01(\x0b\x32\x0e.gcs.v1.OutputH\x00\x12\x10\n\x06remark\x18\x02 \x01(\tH\x00\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x0c\n\x04time\x18\x04 \x01(\x01\x12\x0b\n\x03gap\x18\x05 \x01(\x08\x42\x07\n\x05\x65ntry\"A\n\tRunResult\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x10\n\x08\x65nd_time\x18\x03 \x01(\x01\"U\n\x12PutSnapshotRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x01(\x0c\x12\x1a\n\x12placement_group_id\x18\x03 \x01(\t\"N\n\x13PutSnapshotResponse\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0f\n\x07missing\x18\x02 \x03(\x0c\x12\x11\n\tnamespace\x18\x03 \x01(\t\"5\n\x10PutChunksRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\"\x13\n\x11PutChunksResponse\"M\n\x13ReadSnapshotRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x03 \x03(\x0c\"8\n\x14ReadSnapshotResponse\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x32\xa0\x06\n\nRunService\x12@\n\tSubmitJob\x12\x18.gcs.v1.SubmitJobRequest\x1a\x19.gcs.v1.SubmitJobResponse\x12=\n\x08RerunJob\x12\x17.gcs.v1.RerunJobRequest\x1a\x18.gcs.v1.RerunJobResponse\x12\x37\n\x06GetJob\x12\x15.gcs.v1.GetJobRequest\x1a\x16.gcs.v1.GetJobResponse\x12=\n\x08ListJobs\x12\x17.gcs.v1.ListJobsRequest\x1a\x18.gcs.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x16.gcs.v1.WaitJobRequest\x1a\x17.gcs.v1.WaitJobResponse\x12@\n\tCancelJob\x12\x18.gcs.v1.CancelJobRequest\x1a\x19.gcs.v1.CancelJobResponse\x12@\n\tSignalJob\x12\x18.gcs.v1.SignalJobRequest\x1a\x19.gcs.v1.SignalJobResponse\x12=\n\x08StartRun\x12\x17.gcs.v1.StartRunRequest\x1a\x18.gcs.v1.StartRunResponse\x12\x45\n\nReadRunLog\x12\x19.gcs.v1.ReadRunLogRequest\x1a\x1a.gcs.v1.ReadRunLogResponse0\x01\x12\x46\n\x0bPutSnapshot\x12\x1a.gcs.v1.PutSnapshotRequest\x1a\x1b.gcs.v1.PutSnapshotResponse\x12@\n\tPutChunks\x12\x18.gcs.v1.PutChunksRequest\x1a\x19.gcs.v1.PutChunksResponse\x12I\n\x0cReadSnapshot\x12\x1b.gcs.v1.ReadSnapshotRequest\x1a\x1c.gcs.v1.ReadSnapshotResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,18 +35,58 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gcs_protos.v1.run_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\036gcs-placement/gen/gcs/v1;gcsv1'
-  _globals['_STARTRUNREQUEST']._serialized_start=69
-  _globals['_STARTRUNREQUEST']._serialized_end=187
-  _globals['_STARTRUNRESPONSE']._serialized_start=189
-  _globals['_STARTRUNRESPONSE']._serialized_end=207
-  _globals['_READRUNLOGREQUEST']._serialized_start=209
-  _globals['_READRUNLOGREQUEST']._serialized_end=301
-  _globals['_READRUNLOGRESPONSE']._serialized_start=303
-  _globals['_READRUNLOGRESPONSE']._serialized_end=414
-  _globals['_RUNLOGENTRY']._serialized_start=416
-  _globals['_RUNLOGENTRY']._serialized_end=490
-  _globals['_RUNRESULT']._serialized_start=492
-  _globals['_RUNRESULT']._serialized_end=557
-  _globals['_RUNSERVICE']._serialized_start=560
-  _globals['_RUNSERVICE']._serialized_end=706
+  _globals['_SUBMITJOBREQUEST']._serialized_start=121
+  _globals['_SUBMITJOBREQUEST']._serialized_end=355
+  _globals['_SUBMITJOBRESPONSE']._serialized_start=357
+  _globals['_SUBMITJOBRESPONSE']._serialized_end=408
+  _globals['_RERUNJOBREQUEST']._serialized_start=410
+  _globals['_RERUNJOBREQUEST']._serialized_end=486
+  _globals['_RERUNJOBRESPONSE']._serialized_start=488
+  _globals['_RERUNJOBRESPONSE']._serialized_end=538
+  _globals['_GETJOBREQUEST']._serialized_start=540
+  _globals['_GETJOBREQUEST']._serialized_end=594
+  _globals['_GETJOBRESPONSE']._serialized_start=596
+  _globals['_GETJOBRESPONSE']._serialized_end=644
+  _globals['_LISTJOBSREQUEST']._serialized_start=647
+  _globals['_LISTJOBSREQUEST']._serialized_end=851
+  _globals['_LISTJOBSRESPONSE']._serialized_start=853
+  _globals['_LISTJOBSRESPONSE']._serialized_end=929
+  _globals['_WAITJOBREQUEST']._serialized_start=931
+  _globals['_WAITJOBREQUEST']._serialized_end=1009
+  _globals['_WAITJOBRESPONSE']._serialized_start=1011
+  _globals['_WAITJOBRESPONSE']._serialized_end=1060
+  _globals['_CANCELJOBREQUEST']._serialized_start=1062
+  _globals['_CANCELJOBREQUEST']._serialized_end=1130
+  _globals['_CANCELJOBRESPONSE']._serialized_start=1132
+  _globals['_CANCELJOBRESPONSE']._serialized_end=1183
+  _globals['_SIGNALJOBREQUEST']._serialized_start=1185
+  _globals['_SIGNALJOBREQUEST']._serialized_end=1255
+  _globals['_SIGNALJOBRESPONSE']._serialized_start=1257
+  _globals['_SIGNALJOBRESPONSE']._serialized_end=1276
+  _globals['_STARTRUNREQUEST']._serialized_start=1278
+  _globals['_STARTRUNREQUEST']._serialized_end=1396
+  _globals['_STARTRUNRESPONSE']._serialized_start=1398
+  _globals['_STARTRUNRESPONSE']._serialized_end=1416
+  _globals['_READRUNLOGREQUEST']._serialized_start=1419
+  _globals['_READRUNLOGREQUEST']._serialized_end=1633
+  _globals['_READRUNLOGRESPONSE']._serialized_start=1636
+  _globals['_READRUNLOGRESPONSE']._serialized_end=1777
+  _globals['_RUNLOGENTRY']._serialized_start=1779
+  _globals['_RUNLOGENTRY']._serialized_end=1897
+  _globals['_RUNRESULT']._serialized_start=1899
+  _globals['_RUNRESULT']._serialized_end=1964
+  _globals['_PUTSNAPSHOTREQUEST']._serialized_start=1966
+  _globals['_PUTSNAPSHOTREQUEST']._serialized_end=2051
+  _globals['_PUTSNAPSHOTRESPONSE']._serialized_start=2053
+  _globals['_PUTSNAPSHOTRESPONSE']._serialized_end=2131
+  _globals['_PUTCHUNKSREQUEST']._serialized_start=2133
+  _globals['_PUTCHUNKSREQUEST']._serialized_end=2186
+  _globals['_PUTCHUNKSRESPONSE']._serialized_start=2188
+  _globals['_PUTCHUNKSRESPONSE']._serialized_end=2207
+  _globals['_READSNAPSHOTREQUEST']._serialized_start=2209
+  _globals['_READSNAPSHOTREQUEST']._serialized_end=2286
+  _globals['_READSNAPSHOTRESPONSE']._serialized_start=2288
+  _globals['_READSNAPSHOTRESPONSE']._serialized_end=2344
+  _globals['_RUNSERVICE']._serialized_start=2347
+  _globals['_RUNSERVICE']._serialized_end=3147
 # @@protoc_insertion_point(module_scope)

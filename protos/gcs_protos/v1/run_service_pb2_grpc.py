@@ -26,7 +26,10 @@ if _version_not_supported:
 
 
 class RunServiceStub(object):
-    """Has the daemon supervise a command, as a client otherwise would, and keep its output.
+    """Submits, follows and cancels jobs, and keeps their output and their files.
+
+    Where a request names a job, it may give its id, the first four or more characters of that, its
+    name, or the id of its group. Of several with that name or group, the latest is meant.
     """
 
     def __init__(self, channel):
@@ -35,6 +38,41 @@ class RunServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.SubmitJob = channel.unary_unary(
+                '/gcs.v1.RunService/SubmitJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobResponse.FromString,
+                _registered_method=True)
+        self.RerunJob = channel.unary_unary(
+                '/gcs.v1.RunService/RerunJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.RerunJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.RerunJobResponse.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/gcs.v1.RunService/GetJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/gcs.v1.RunService/ListJobs',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.WaitJob = channel.unary_unary(
+                '/gcs.v1.RunService/WaitJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.WaitJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.WaitJobResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/gcs.v1.RunService/CancelJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.SignalJob = channel.unary_unary(
+                '/gcs.v1.RunService/SignalJob',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.SignalJobRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.SignalJobResponse.FromString,
+                _registered_method=True)
         self.StartRun = channel.unary_unary(
                 '/gcs.v1.RunService/StartRun',
                 request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.StartRunRequest.SerializeToString,
@@ -45,22 +83,113 @@ class RunServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogResponse.FromString,
                 _registered_method=True)
+        self.PutSnapshot = channel.unary_unary(
+                '/gcs.v1.RunService/PutSnapshot',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotResponse.FromString,
+                _registered_method=True)
+        self.PutChunks = channel.unary_unary(
+                '/gcs.v1.RunService/PutChunks',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.PutChunksRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.PutChunksResponse.FromString,
+                _registered_method=True)
+        self.ReadSnapshot = channel.unary_unary(
+                '/gcs.v1.RunService/ReadSnapshot',
+                request_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotResponse.FromString,
+                _registered_method=True)
 
 
 class RunServiceServicer(object):
-    """Has the daemon supervise a command, as a client otherwise would, and keep its output.
+    """Submits, follows and cancels jobs, and keeps their output and their files.
+
+    Where a request names a job, it may give its id, the first four or more characters of that, its
+    name, or the id of its group. Of several with that name or group, the latest is meant.
     """
 
+    def SubmitJob(self, request, context):
+        """Records a job, and in the same write creates its group. ALREADY_EXISTS means that a live job
+        or group has the name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RerunJob(self, request, context):
+        """Submits a job again, as a new and detached one with the same group, files and variables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Returns one job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Lists jobs: first those that have not ended, newest first, then the rest, latest end first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitJob(self, request, context):
+        """Returns once a job has ended, or started. Bound it with the call's deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Stops a job, or every member of an array. Cancelling one that has ended does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignalJob(self, request, context):
+        """Sends a signal to the ranks that are running. It is not stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StartRun(self, request, context):
-        """Records a run, which starts once the group is placed. A group has one at a time:
-        FAILED_PRECONDITION means that the last has not ended. Removing the group ends it.
+        """Submits a job to an existing group. FAILED_PRECONDITION means that the group has one that has
+        not ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadRunLog(self, request, context):
-        """Streams the output of a group's latest run, which is kept for a while after the group is gone.
+        """Streams a job's output.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutSnapshot(self, request, context):
+        """Stores a snapshot of a folder, once the daemon has all of its chunks. Send those that are
+        missing with PutChunks, then call this again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutChunks(self, request, context):
+        """Stores parts of files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadSnapshot(self, request, context):
+        """Returns a snapshot's manifest, or some of its chunks. NOT_FOUND means that it was dropped, or
+        was sent to another daemon.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,6 +198,41 @@ class RunServiceServicer(object):
 
 def add_RunServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'SubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobResponse.SerializeToString,
+            ),
+            'RerunJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RerunJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.RerunJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.RerunJobResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.GetJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.GetJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ListJobsRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'WaitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.WaitJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.WaitJobResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.CancelJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'SignalJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalJob,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.SignalJobRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.SignalJobResponse.SerializeToString,
+            ),
             'StartRun': grpc.unary_unary_rpc_method_handler(
                     servicer.StartRun,
                     request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.StartRunRequest.FromString,
@@ -79,6 +243,21 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogResponse.SerializeToString,
             ),
+            'PutSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutSnapshot,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotResponse.SerializeToString,
+            ),
+            'PutChunks': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutChunks,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.PutChunksRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.PutChunksResponse.SerializeToString,
+            ),
+            'ReadSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadSnapshot,
+                    request_deserializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'gcs.v1.RunService', rpc_method_handlers)
@@ -88,8 +267,200 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService(object):
-    """Has the daemon supervise a command, as a client otherwise would, and keep its output.
+    """Submits, follows and cancels jobs, and keeps their output and their files.
+
+    Where a request names a job, it may give its id, the first four or more characters of that, its
+    name, or the id of its group. Of several with that name or group, the latest is meant.
     """
+
+    @staticmethod
+    def SubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/SubmitJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RerunJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/RerunJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.RerunJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.RerunJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/GetJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.GetJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/ListJobs',
+            gcs__protos_dot_v1_dot_run__service__pb2.ListJobsRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/WaitJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.WaitJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.WaitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/CancelJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.CancelJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/SignalJob',
+            gcs__protos_dot_v1_dot_run__service__pb2.SignalJobRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.SignalJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def StartRun(request,
@@ -135,6 +506,87 @@ class RunService(object):
             '/gcs.v1.RunService/ReadRunLog',
             gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogRequest.SerializeToString,
             gcs__protos_dot_v1_dot_run__service__pb2.ReadRunLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/PutSnapshot',
+            gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.PutSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutChunks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/PutChunks',
+            gcs__protos_dot_v1_dot_run__service__pb2.PutChunksRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.PutChunksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.RunService/ReadSnapshot',
+            gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_run__service__pb2.ReadSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,9 @@ Records that the daemon stores and never sends."""
 
 import builtins
 import collections.abc
+import gcs_protos.v1.job_pb2
 import gcs_protos.v1.run_service_pb2
+import gcs_protos.v1.spec_pb2
 import gcs_protos.v1.token_service_pb2
 import gcs_protos.v1.work_pb2
 import google.protobuf.descriptor
@@ -101,7 +103,7 @@ class Outcome(google.protobuf.message.Message):
     """A hash of the request, which tells a retry from a reuse of the id."""
     @property
     def placement_group_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The groups, or the token, that it created."""
+        """The groups, the job or the token that it created."""
 
     def __init__(
         self,
@@ -115,8 +117,89 @@ class Outcome(google.protobuf.message.Message):
 Global___Outcome: typing_extensions.TypeAlias = Outcome
 
 @typing.final
+class StoredJob(google.protobuf.message.Message):
+    """A job, with what its record does not show."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class SpoolsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    RECORD_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    LEASE_ID_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
+    SPOOLS_FIELD_NUMBER: builtins.int
+    lease_id: builtins.str
+    """The lease whose end cancels it."""
+    @property
+    def record(self) -> gcs_protos.v1.job_pb2.JobRecord:
+        """What clients read."""
+
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The variables of its spec, with their values."""
+
+    @property
+    def group(self) -> gcs_protos.v1.spec_pb2.PlacementGroupSpec:
+        """The group to create for it, or for each member. Absent if it was given one."""
+
+    @property
+    def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of after that have yet to succeed."""
+
+    @property
+    def spools(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The daemons that have taken some of its output: the host of each, by the id of its spool."""
+
+    def __init__(
+        self,
+        *,
+        record: gcs_protos.v1.job_pb2.JobRecord | None = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        group: gcs_protos.v1.spec_pb2.PlacementGroupSpec | None = ...,
+        lease_id: builtins.str = ...,
+        awaited: collections.abc.Iterable[builtins.str] | None = ...,
+        spools: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group", "record", b"record"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "env", b"env", "group", b"group", "lease_id", b"lease_id", "record", b"record", "spools", b"spools"]) -> None: ...
+
+Global___StoredJob: typing_extensions.TypeAlias = StoredJob
+
+@typing.final
 class StoredRun(google.protobuf.message.Message):
-    """A run that the daemon supervises, or did."""
+    """A job in format version 1."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from gcs_protos.v1 import work_pb2 as gcs__protos_dot_v1_dot_work__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/task_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/work.proto\"\xf7\x01\n\x10OpenQueueRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\x12$\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x13.gcs.v1.BundleClaim\x12:\n\tresources\x18\x03 \x03(\x0b\x32\'.gcs.v1.OpenQueueRequest.ResourcesEntry\x12 \n\x07setting\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.Setting\x12\x1b\n\x03\x63wd\x18\x05 \x01(\x0b\x32\x0e.gcs.v1.Folder\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x13\n\x11OpenQueueResponse\"z\n\x0eRunTaskRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\x0c\x12\r\n\x05\x62rief\x18\x03 \x01(\x08\x12\x13\n\x0bsubmit_time\x18\x04 \x01(\x01\x12\x11\n\tremaining\x18\x05 \x01(\r\x12\x11\n\tupload_id\x18\x06 \x01(\t\"2\n\x0fSendPartRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\x0c\"\x12\n\x10SendPartResponse\"_\n\x0fRunTaskResponse\x12\x1e\n\x06output\x18\x01 \x01(\x0b\x32\x0e.gcs.v1.Output\x12\x1e\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0e.gcs.v1.Ending\x12\x0c\n\x04part\x18\x03 \x01(\x0c\"#\n\x0f\x45ndTasksRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\"\x12\n\x10\x45ndTasksResponse\"\xb1\x02\n\x12LaunchRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x1d\n\x04spec\x18\x03 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12 \n\x07setting\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.Setting\x12$\n\x07\x62undles\x18\x05 \x03(\x0b\x32\x13.gcs.v1.BundleClaim\x12\r\n\x05\x65poch\x18\x06 \x01(\x04\x12\x12\n\nfirst_rank\x18\x07 \x01(\r\x12\x11\n\tnode_rank\x18\x08 \x01(\r\x12\x12\n\nnode_count\x18\t \x01(\r\x12\x13\n\x0bmaster_port\x18\n \x01(\r\x12\x10\n\x08\x64\x65tached\x18\x0b \x01(\x08\x12\x13\n\x0b\x66ollow_only\x18\x0c \x01(\x08\x12\x0e\n\x06\x63ursor\x18\r \x01(\x04\"{\n\x13LaunchRanksResponse\x12\x13\n\x0bmaster_port\x18\x01 \x01(\r\x12\x1e\n\x06output\x18\x02 \x03(\x0b\x32\x0e.gcs.v1.Output\x12\x1f\n\x07\x65ndings\x18\x03 \x03(\x0b\x32\x0e.gcs.v1.Ending\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\"R\n\x10StopRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x0e\n\x06urgent\x18\x03 \x01(\x08\x12\x0e\n\x06\x66orget\x18\x04 \x01(\x08\"\x13\n\x11StopRanksResponse\"\x90\x01\n\x13\x45nterBarrierRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x13\n\x0bsubmit_time\x18\x04 \x01(\x01\x12\x14\n\x07timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0freport_interval\x18\x06 \x01(\x01\x42\n\n\x08_timeout\"\xa7\x02\n\x14\x45nterBarrierResponse\x12\x31\n\x05state\x18\x01 \x01(\x0e\x32\".gcs.v1.EnterBarrierResponse.State\x12\r\n\x05round\x18\x02 \x01(\x04\x12:\n\x07\x61rrived\x18\x03 \x03(\x0b\x32).gcs.v1.EnterBarrierResponse.ArrivedEntry\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x1a.\n\x0c\x41rrivedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"R\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07WAITING\x10\x01\x12\n\n\x06PASSED\x10\x02\x12\r\n\tTIMED_OUT\x10\x03\x12\n\n\x06\x42ROKEN\x10\x04\"O\n\x13\x42reakBarrierRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0c\n\x04time\x18\x04 \x01(\x01\"\x16\n\x14\x42reakBarrierResponse2\xb1\x04\n\x0bTaskService\x12\x42\n\tOpenQueue\x12\x18.gcs.v1.OpenQueueRequest\x1a\x19.gcs.v1.OpenQueueResponse0\x01\x12<\n\x07RunTask\x12\x16.gcs.v1.RunTaskRequest\x1a\x17.gcs.v1.RunTaskResponse0\x01\x12=\n\x08SendPart\x12\x17.gcs.v1.SendPartRequest\x1a\x18.gcs.v1.SendPartResponse\x12=\n\x08\x45ndTasks\x12\x17.gcs.v1.EndTasksRequest\x1a\x18.gcs.v1.EndTasksResponse\x12H\n\x0bLaunchRanks\x12\x1a.gcs.v1.LaunchRanksRequest\x1a\x1b.gcs.v1.LaunchRanksResponse0\x01\x12@\n\tStopRanks\x12\x18.gcs.v1.StopRanksRequest\x1a\x19.gcs.v1.StopRanksResponse\x12K\n\x0c\x45nterBarrier\x12\x1b.gcs.v1.EnterBarrierRequest\x1a\x1c.gcs.v1.EnterBarrierResponse0\x01\x12I\n\x0c\x42reakBarrier\x12\x1b.gcs.v1.BreakBarrierRequest\x1a\x1c.gcs.v1.BreakBarrierResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/task_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/work.proto\"\xf7\x01\n\x10OpenQueueRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\x12$\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x13.gcs.v1.BundleClaim\x12:\n\tresources\x18\x03 \x03(\x0b\x32\'.gcs.v1.OpenQueueRequest.ResourcesEntry\x12 \n\x07setting\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.Setting\x12\x1b\n\x03\x63wd\x18\x05 \x01(\x0b\x32\x0e.gcs.v1.Folder\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x13\n\x11OpenQueueResponse\"z\n\x0eRunTaskRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\x0c\x12\r\n\x05\x62rief\x18\x03 \x01(\x08\x12\x13\n\x0bsubmit_time\x18\x04 \x01(\x01\x12\x11\n\tremaining\x18\x05 \x01(\r\x12\x11\n\tupload_id\x18\x06 \x01(\t\"2\n\x0fSendPartRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\x0c\"\x12\n\x10SendPartResponse\"_\n\x0fRunTaskResponse\x12\x1e\n\x06output\x18\x01 \x01(\x0b\x32\x0e.gcs.v1.Output\x12\x1e\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0e.gcs.v1.Ending\x12\x0c\n\x04part\x18\x03 \x01(\x0c\"#\n\x0f\x45ndTasksRequest\x12\x10\n\x08queue_id\x18\x01 \x01(\t\"\x12\n\x10\x45ndTasksResponse\"\xd9\x02\n\x12LaunchRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x1d\n\x04spec\x18\x03 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12 \n\x07setting\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.Setting\x12$\n\x07\x62undles\x18\x05 \x03(\x0b\x32\x13.gcs.v1.BundleClaim\x12\r\n\x05\x65poch\x18\x06 \x01(\x04\x12\x12\n\nfirst_rank\x18\x07 \x01(\r\x12\x11\n\tnode_rank\x18\x08 \x01(\r\x12\x12\n\nnode_count\x18\t \x01(\r\x12\x13\n\x0bmaster_port\x18\n \x01(\r\x12\x10\n\x08\x64\x65tached\x18\x0b \x01(\x08\x12\x13\n\x0b\x66ollow_only\x18\x0c \x01(\x08\x12\x0e\n\x06\x63ursor\x18\r \x01(\x04\x12\x14\n\x0c\x61\x63knowledges\x18\x0e \x01(\x08\x12\x10\n\x08isolated\x18\x0f \x01(\x08\"\x90\x01\n\x13LaunchRanksResponse\x12\x13\n\x0bmaster_port\x18\x01 \x01(\r\x12\x1e\n\x06output\x18\x02 \x03(\x0b\x32\x0e.gcs.v1.Output\x12\x1f\n\x07\x65ndings\x18\x03 \x03(\x0b\x32\x0e.gcs.v1.Ending\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\x12\x13\n\x0b\x61\x63knowledge\x18\x05 \x01(\x08\"J\n\x18\x41\x63knowledgeOutputRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\"\x1b\n\x19\x41\x63knowledgeOutputResponse\"~\n\x10StopRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x0e\n\x06urgent\x18\x03 \x01(\x08\x12\x0e\n\x06\x66orget\x18\x04 \x01(\x08\x12\x19\n\x0cgrace_period\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_grace_period\"\x13\n\x11StopRanksResponse\"D\n\x12SignalRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x0e\n\x06signal\x18\x03 \x01(\t\"\x15\n\x13SignalRanksResponse\"\x80\x01\n\x0b\x45xecRequest\x12\x0f\n\x07\x65xec_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07\x63ommand\x18\x04 \x03(\t\x12\r\n\x05stdin\x18\x05 \x01(\x08\x12\"\n\x08terminal\x18\x06 \x01(\x0b\x32\x10.gcs.v1.Terminal\"7\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\x0c\n\x04term\x18\x03 \x01(\t\"N\n\x0c\x45xecResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x1e\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x0e.gcs.v1.Ending\"b\n\x10SendInputRequest\x12\x0f\n\x07\x65xec_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\x12\"\n\x08terminal\x18\x04 \x01(\x0b\x32\x10.gcs.v1.Terminal\"\x13\n\x11SendInputResponse\"\x90\x01\n\x13\x45nterBarrierRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x13\n\x0bsubmit_time\x18\x04 \x01(\x01\x12\x14\n\x07timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0freport_interval\x18\x06 \x01(\x01\x42\n\n\x08_timeout\"\xa7\x02\n\x14\x45nterBarrierResponse\x12\x31\n\x05state\x18\x01 \x01(\x0e\x32\".gcs.v1.EnterBarrierResponse.State\x12\r\n\x05round\x18\x02 \x01(\x04\x12:\n\x07\x61rrived\x18\x03 \x03(\x0b\x32).gcs.v1.EnterBarrierResponse.ArrivedEntry\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x1a.\n\x0c\x41rrivedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"R\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07WAITING\x10\x01\x12\n\n\x06PASSED\x10\x02\x12\r\n\tTIMED_OUT\x10\x03\x12\n\n\x06\x42ROKEN\x10\x04\"O\n\x13\x42reakBarrierRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0c\n\x04time\x18\x04 \x01(\x01\"\x16\n\x14\x42reakBarrierResponse2\xca\x06\n\x0bTaskService\x12\x42\n\tOpenQueue\x12\x18.gcs.v1.OpenQueueRequest\x1a\x19.gcs.v1.OpenQueueResponse0\x01\x12<\n\x07RunTask\x12\x16.gcs.v1.RunTaskRequest\x1a\x17.gcs.v1.RunTaskResponse0\x01\x12=\n\x08SendPart\x12\x17.gcs.v1.SendPartRequest\x1a\x18.gcs.v1.SendPartResponse\x12=\n\x08\x45ndTasks\x12\x17.gcs.v1.EndTasksRequest\x1a\x18.gcs.v1.EndTasksResponse\x12H\n\x0bLaunchRanks\x12\x1a.gcs.v1.LaunchRanksRequest\x1a\x1b.gcs.v1.LaunchRanksResponse0\x01\x12X\n\x11\x41\x63knowledgeOutput\x12 .gcs.v1.AcknowledgeOutputRequest\x1a!.gcs.v1.AcknowledgeOutputResponse\x12@\n\tStopRanks\x12\x18.gcs.v1.StopRanksRequest\x1a\x19.gcs.v1.StopRanksResponse\x12\x46\n\x0bSignalRanks\x12\x1a.gcs.v1.SignalRanksRequest\x1a\x1b.gcs.v1.SignalRanksResponse\x12\x33\n\x04\x45xec\x12\x13.gcs.v1.ExecRequest\x1a\x14.gcs.v1.ExecResponse0\x01\x12@\n\tSendInput\x12\x18.gcs.v1.SendInputRequest\x1a\x19.gcs.v1.SendInputResponse\x12K\n\x0c\x45nterBarrier\x12\x1b.gcs.v1.EnterBarrierRequest\x1a\x1c.gcs.v1.EnterBarrierResponse0\x01\x12I\n\x0c\x42reakBarrier\x12\x1b.gcs.v1.BreakBarrierRequest\x1a\x1c.gcs.v1.BreakBarrierResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -56,25 +56,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENDTASKSRESPONSE']._serialized_start=671
   _globals['_ENDTASKSRESPONSE']._serialized_end=689
   _globals['_LAUNCHRANKSREQUEST']._serialized_start=692
-  _globals['_LAUNCHRANKSREQUEST']._serialized_end=997
-  _globals['_LAUNCHRANKSRESPONSE']._serialized_start=999
-  _globals['_LAUNCHRANKSRESPONSE']._serialized_end=1122
-  _globals['_STOPRANKSREQUEST']._serialized_start=1124
-  _globals['_STOPRANKSREQUEST']._serialized_end=1206
-  _globals['_STOPRANKSRESPONSE']._serialized_start=1208
-  _globals['_STOPRANKSRESPONSE']._serialized_end=1227
-  _globals['_ENTERBARRIERREQUEST']._serialized_start=1230
-  _globals['_ENTERBARRIERREQUEST']._serialized_end=1374
-  _globals['_ENTERBARRIERRESPONSE']._serialized_start=1377
-  _globals['_ENTERBARRIERRESPONSE']._serialized_end=1672
-  _globals['_ENTERBARRIERRESPONSE_ARRIVEDENTRY']._serialized_start=1542
-  _globals['_ENTERBARRIERRESPONSE_ARRIVEDENTRY']._serialized_end=1588
-  _globals['_ENTERBARRIERRESPONSE_STATE']._serialized_start=1590
-  _globals['_ENTERBARRIERRESPONSE_STATE']._serialized_end=1672
-  _globals['_BREAKBARRIERREQUEST']._serialized_start=1674
-  _globals['_BREAKBARRIERREQUEST']._serialized_end=1753
-  _globals['_BREAKBARRIERRESPONSE']._serialized_start=1755
-  _globals['_BREAKBARRIERRESPONSE']._serialized_end=1777
-  _globals['_TASKSERVICE']._serialized_start=1780
-  _globals['_TASKSERVICE']._serialized_end=2341
+  _globals['_LAUNCHRANKSREQUEST']._serialized_end=1037
+  _globals['_LAUNCHRANKSRESPONSE']._serialized_start=1040
+  _globals['_LAUNCHRANKSRESPONSE']._serialized_end=1184
+  _globals['_ACKNOWLEDGEOUTPUTREQUEST']._serialized_start=1186
+  _globals['_ACKNOWLEDGEOUTPUTREQUEST']._serialized_end=1260
+  _globals['_ACKNOWLEDGEOUTPUTRESPONSE']._serialized_start=1262
+  _globals['_ACKNOWLEDGEOUTPUTRESPONSE']._serialized_end=1289
+  _globals['_STOPRANKSREQUEST']._serialized_start=1291
+  _globals['_STOPRANKSREQUEST']._serialized_end=1417
+  _globals['_STOPRANKSRESPONSE']._serialized_start=1419
+  _globals['_STOPRANKSRESPONSE']._serialized_end=1438
+  _globals['_SIGNALRANKSREQUEST']._serialized_start=1440
+  _globals['_SIGNALRANKSREQUEST']._serialized_end=1508
+  _globals['_SIGNALRANKSRESPONSE']._serialized_start=1510
+  _globals['_SIGNALRANKSRESPONSE']._serialized_end=1531
+  _globals['_EXECREQUEST']._serialized_start=1534
+  _globals['_EXECREQUEST']._serialized_end=1662
+  _globals['_TERMINAL']._serialized_start=1664
+  _globals['_TERMINAL']._serialized_end=1719
+  _globals['_EXECRESPONSE']._serialized_start=1721
+  _globals['_EXECRESPONSE']._serialized_end=1799
+  _globals['_SENDINPUTREQUEST']._serialized_start=1801
+  _globals['_SENDINPUTREQUEST']._serialized_end=1899
+  _globals['_SENDINPUTRESPONSE']._serialized_start=1901
+  _globals['_SENDINPUTRESPONSE']._serialized_end=1920
+  _globals['_ENTERBARRIERREQUEST']._serialized_start=1923
+  _globals['_ENTERBARRIERREQUEST']._serialized_end=2067
+  _globals['_ENTERBARRIERRESPONSE']._serialized_start=2070
+  _globals['_ENTERBARRIERRESPONSE']._serialized_end=2365
+  _globals['_ENTERBARRIERRESPONSE_ARRIVEDENTRY']._serialized_start=2235
+  _globals['_ENTERBARRIERRESPONSE_ARRIVEDENTRY']._serialized_end=2281
+  _globals['_ENTERBARRIERRESPONSE_STATE']._serialized_start=2283
+  _globals['_ENTERBARRIERRESPONSE_STATE']._serialized_end=2365
+  _globals['_BREAKBARRIERREQUEST']._serialized_start=2367
+  _globals['_BREAKBARRIERREQUEST']._serialized_end=2446
+  _globals['_BREAKBARRIERRESPONSE']._serialized_start=2448
+  _globals['_BREAKBARRIERRESPONSE']._serialized_end=2470
+  _globals['_TASKSERVICE']._serialized_start=2473
+  _globals['_TASKSERVICE']._serialized_end=3315
 # @@protoc_insertion_point(module_scope)

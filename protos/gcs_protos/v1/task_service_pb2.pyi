@@ -243,6 +243,8 @@ class LaunchRanksRequest(google.protobuf.message.Message):
     DETACHED_FIELD_NUMBER: builtins.int
     FOLLOW_ONLY_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGES_FIELD_NUMBER: builtins.int
+    ISOLATED_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Chosen by the submitter, at random."""
     launch: builtins.int
@@ -258,11 +260,15 @@ class LaunchRanksRequest(google.protobuf.message.Message):
     master_port: builtins.int
     """Where rank 0 will listen. 0 has the node pick a free port."""
     detached: builtins.bool
-    """Keeps the ranks running without this call. Otherwise they end a few seconds after it does."""
+    """Keeps the ranks running without this call. Otherwise they outlast it by lease_grace."""
     follow_only: builtins.bool
     """Only follows: fails with NOT_FOUND if the node does not know the launch."""
     cursor: builtins.int
     """The cursor of the last message that was received."""
+    acknowledges: builtins.bool
+    """Has the node send only a little output beyond what has been acknowledged, and the ranks wait."""
+    isolated: builtins.bool
+    """Each rank starts processes of its own, so it is treated as a node that has only its own GPUs."""
     @property
     def spec(self) -> gcs_protos.v1.work_pb2.RunSpec:
         """What to run."""
@@ -291,15 +297,17 @@ class LaunchRanksRequest(google.protobuf.message.Message):
         detached: builtins.bool = ...,
         follow_only: builtins.bool = ...,
         cursor: builtins.int = ...,
+        acknowledges: builtins.bool = ...,
+        isolated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["setting", b"setting", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "cursor", b"cursor", "detached", b"detached", "epoch", b"epoch", "first_rank", b"first_rank", "follow_only", b"follow_only", "launch", b"launch", "master_port", b"master_port", "node_count", b"node_count", "node_rank", b"node_rank", "run_id", b"run_id", "setting", b"setting", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledges", b"acknowledges", "bundles", b"bundles", "cursor", b"cursor", "detached", b"detached", "epoch", b"epoch", "first_rank", b"first_rank", "follow_only", b"follow_only", "isolated", b"isolated", "launch", b"launch", "master_port", b"master_port", "node_count", b"node_count", "node_rank", b"node_rank", "run_id", b"run_id", "setting", b"setting", "spec", b"spec"]) -> None: ...
 
 Global___LaunchRanksRequest: typing_extensions.TypeAlias = LaunchRanksRequest
 
 @typing.final
 class LaunchRanksResponse(google.protobuf.message.Message):
-    """News of a node's ranks. The stream ends when all of them have."""
+    """News of a node's ranks. The stream ends when all of them have, and their output has been sent."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -307,17 +315,20 @@ class LaunchRanksResponse(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     ENDINGS_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGE_FIELD_NUMBER: builtins.int
     master_port: builtins.int
     """Not 0 once the ranks have started."""
     cursor: builtins.int
     """The position after this output."""
+    acknowledge: builtins.bool
+    """Asks for AcknowledgeOutput once this output has been dealt with."""
     @property
     def output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.work_pb2.Output]:
         """What they wrote, in order."""
 
     @property
     def endings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.work_pb2.Ending]:
-        """Ranks that have ended. A repeated call gets all of them again."""
+        """Ranks that have ended, perhaps ahead of their output. A repeated call gets all of them again."""
 
     def __init__(
         self,
@@ -326,10 +337,49 @@ class LaunchRanksResponse(google.protobuf.message.Message):
         output: collections.abc.Iterable[gcs_protos.v1.work_pb2.Output] | None = ...,
         endings: collections.abc.Iterable[gcs_protos.v1.work_pb2.Ending] | None = ...,
         cursor: builtins.int = ...,
+        acknowledge: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "endings", b"endings", "master_port", b"master_port", "output", b"output"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "cursor", b"cursor", "endings", b"endings", "master_port", b"master_port", "output", b"output"]) -> None: ...
 
 Global___LaunchRanksResponse: typing_extensions.TypeAlias = LaunchRanksResponse
+
+@typing.final
+class AcknowledgeOutputRequest(google.protobuf.message.Message):
+    """Output that need not be sent again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """As in LaunchRanksRequest."""
+    launch: builtins.int
+    """As in LaunchRanksRequest."""
+    cursor: builtins.int
+    """From a LaunchRanksResponse."""
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        launch: builtins.int = ...,
+        cursor: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "launch", b"launch", "run_id", b"run_id"]) -> None: ...
+
+Global___AcknowledgeOutputRequest: typing_extensions.TypeAlias = AcknowledgeOutputRequest
+
+@typing.final
+class AcknowledgeOutputResponse(google.protobuf.message.Message):
+    """More may follow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___AcknowledgeOutputResponse: typing_extensions.TypeAlias = AcknowledgeOutputResponse
 
 @typing.final
 class StopRanksRequest(google.protobuf.message.Message):
@@ -341,6 +391,7 @@ class StopRanksRequest(google.protobuf.message.Message):
     LAUNCH_FIELD_NUMBER: builtins.int
     URGENT_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    GRACE_PERIOD_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """As in LaunchRanksRequest."""
     launch: builtins.int
@@ -349,6 +400,8 @@ class StopRanksRequest(google.protobuf.message.Message):
     """Does not leave them a moment to fail by themselves, nor the rest of a notice."""
     forget: builtins.bool
     """Nobody will follow them again: kill them now, and drop their output."""
+    grace_period: builtins.float
+    """If present, they get notice in place of SIGTERM, and are killed after so many seconds."""
     def __init__(
         self,
         *,
@@ -356,8 +409,11 @@ class StopRanksRequest(google.protobuf.message.Message):
         launch: builtins.int = ...,
         urgent: builtins.bool = ...,
         forget: builtins.bool = ...,
+        grace_period: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["forget", b"forget", "launch", b"launch", "run_id", b"run_id", "urgent", b"urgent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "grace_period", b"grace_period"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grace_period", b"_grace_period", "forget", b"forget", "grace_period", b"grace_period", "launch", b"launch", "run_id", b"run_id", "urgent", b"urgent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_grace_period", b"_grace_period"]) -> typing.Literal["grace_period"] | None: ...
 
 Global___StopRanksRequest: typing_extensions.TypeAlias = StopRanksRequest
 
@@ -372,6 +428,187 @@ class StopRanksResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___StopRanksResponse: typing_extensions.TypeAlias = StopRanksResponse
+
+@typing.final
+class SignalRanksRequest(google.protobuf.message.Message):
+    """A signal for the ranks of a launch."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    """As in LaunchRanksRequest."""
+    launch: builtins.int
+    """As in LaunchRanksRequest."""
+    signal: builtins.str
+    """Such as "SIGUSR1"."""
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        launch: builtins.int = ...,
+        signal: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["launch", b"launch", "run_id", b"run_id", "signal", b"signal"]) -> None: ...
+
+Global___SignalRanksRequest: typing_extensions.TypeAlias = SignalRanksRequest
+
+@typing.final
+class SignalRanksResponse(google.protobuf.message.Message):
+    """The signal has been sent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SignalRanksResponse: typing_extensions.TypeAlias = SignalRanksResponse
+
+@typing.final
+class ExecRequest(google.protobuf.message.Message):
+    """A command to run beside a rank."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXEC_ID_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    STDIN_FIELD_NUMBER: builtins.int
+    TERMINAL_FIELD_NUMBER: builtins.int
+    exec_id: builtins.str
+    """Chosen by the caller, at random."""
+    run_id: builtins.str
+    """As in LaunchRanksRequest; for a job, its id."""
+    rank: builtins.int
+    """A rank on this node."""
+    stdin: builtins.bool
+    """Whether SendInput will follow. Otherwise its input is empty."""
+    @property
+    def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A program and its arguments. No shell reads them."""
+
+    @property
+    def terminal(self) -> Global___Terminal:
+        """If present, it runs on a terminal, and all of its output comes as stdout."""
+
+    def __init__(
+        self,
+        *,
+        exec_id: builtins.str = ...,
+        run_id: builtins.str = ...,
+        rank: builtins.int = ...,
+        command: collections.abc.Iterable[builtins.str] | None = ...,
+        stdin: builtins.bool = ...,
+        terminal: Global___Terminal | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["terminal", b"terminal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "exec_id", b"exec_id", "rank", b"rank", "run_id", b"run_id", "stdin", b"stdin", "terminal", b"terminal"]) -> None: ...
+
+Global___ExecRequest: typing_extensions.TypeAlias = ExecRequest
+
+@typing.final
+class Terminal(google.protobuf.message.Message):
+    """What a command is told of its terminal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    TERM_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    """Its height."""
+    columns: builtins.int
+    """Its width."""
+    term: builtins.str
+    """The value of TERM."""
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        columns: builtins.int = ...,
+        term: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows", b"rows", "term", b"term"]) -> None: ...
+
+Global___Terminal: typing_extensions.TypeAlias = Terminal
+
+@typing.final
+class ExecResponse(google.protobuf.message.Message):
+    """News of a command. The first message is empty, and says that it has started."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STDOUT_FIELD_NUMBER: builtins.int
+    STDERR_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    stdout: builtins.bytes
+    """What it wrote to standard output."""
+    stderr: builtins.bytes
+    """What it wrote to standard error."""
+    @property
+    def ending(self) -> gcs_protos.v1.work_pb2.Ending:
+        """Set on the last message."""
+
+    def __init__(
+        self,
+        *,
+        stdout: builtins.bytes = ...,
+        stderr: builtins.bytes = ...,
+        ending: gcs_protos.v1.work_pb2.Ending | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "stderr", b"stderr", "stdout", b"stdout"]) -> None: ...
+
+Global___ExecResponse: typing_extensions.TypeAlias = ExecResponse
+
+@typing.final
+class SendInputRequest(google.protobuf.message.Message):
+    """Input for a command."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXEC_ID_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    TERMINAL_FIELD_NUMBER: builtins.int
+    exec_id: builtins.str
+    """As in ExecRequest."""
+    data: builtins.bytes
+    """The next bytes."""
+    end: builtins.bool
+    """Whether they are the last."""
+    @property
+    def terminal(self) -> Global___Terminal:
+        """If present, the terminal's new size."""
+
+    def __init__(
+        self,
+        *,
+        exec_id: builtins.str = ...,
+        data: builtins.bytes = ...,
+        end: builtins.bool = ...,
+        terminal: Global___Terminal | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["terminal", b"terminal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "end", b"end", "exec_id", b"exec_id", "terminal", b"terminal"]) -> None: ...
+
+Global___SendInputRequest: typing_extensions.TypeAlias = SendInputRequest
+
+@typing.final
+class SendInputResponse(google.protobuf.message.Message):
+    """The input has been taken."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SendInputResponse: typing_extensions.TypeAlias = SendInputResponse
 
 @typing.final
 class EnterBarrierRequest(google.protobuf.message.Message):

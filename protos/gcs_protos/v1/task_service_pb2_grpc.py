@@ -64,10 +64,30 @@ class TaskServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.LaunchRanksRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.LaunchRanksResponse.FromString,
                 _registered_method=True)
+        self.AcknowledgeOutput = channel.unary_unary(
+                '/gcs.v1.TaskService/AcknowledgeOutput',
+                request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputResponse.FromString,
+                _registered_method=True)
         self.StopRanks = channel.unary_unary(
                 '/gcs.v1.TaskService/StopRanks',
                 request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.StopRanksRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.StopRanksResponse.FromString,
+                _registered_method=True)
+        self.SignalRanks = channel.unary_unary(
+                '/gcs.v1.TaskService/SignalRanks',
+                request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksResponse.FromString,
+                _registered_method=True)
+        self.Exec = channel.unary_stream(
+                '/gcs.v1.TaskService/Exec',
+                request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.ExecRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.ExecResponse.FromString,
+                _registered_method=True)
+        self.SendInput = channel.unary_unary(
+                '/gcs.v1.TaskService/SendInput',
+                request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.SendInputRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.SendInputResponse.FromString,
                 _registered_method=True)
         self.EnterBarrier = channel.unary_stream(
                 '/gcs.v1.TaskService/EnterBarrier',
@@ -121,14 +141,44 @@ class TaskServiceServicer(object):
 
     def LaunchRanks(self, request, context):
         """Starts a node's part of a gang once its bundles are free, and streams what the ranks do.
-        Repeating it follows the ranks that were started before.
+        Repeating it follows the ranks that were started before, also for ten minutes after their
+        bundles are gone. A launch that was forgotten is never started again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AcknowledgeOutput(self, request, context):
+        """Lets LaunchRanks send more output.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StopRanks(self, request, context):
-        """Ends ranks: first with SIGTERM, then with SIGKILL.
+        """Ends ranks: first with SIGTERM or with notice, then with SIGKILL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignalRanks(self, request, context):
+        """Sends ranks a signal.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Exec(self, request, context):
+        """Runs a command beside a rank, with its variables and in its folder. It ends with the call, or
+        with the node's last rank. FAILED_PRECONDITION means that the rank is not running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SendInput(self, request, context):
+        """Writes to such a command, once Exec has answered. The answer comes when it has been taken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,10 +226,30 @@ def add_TaskServiceServicer_to_server(servicer, server):
                     request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.LaunchRanksRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.LaunchRanksResponse.SerializeToString,
             ),
+            'AcknowledgeOutput': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcknowledgeOutput,
+                    request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputResponse.SerializeToString,
+            ),
             'StopRanks': grpc.unary_unary_rpc_method_handler(
                     servicer.StopRanks,
                     request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.StopRanksRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.StopRanksResponse.SerializeToString,
+            ),
+            'SignalRanks': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalRanks,
+                    request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksResponse.SerializeToString,
+            ),
+            'Exec': grpc.unary_stream_rpc_method_handler(
+                    servicer.Exec,
+                    request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.ExecRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.ExecResponse.SerializeToString,
+            ),
+            'SendInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendInput,
+                    request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.SendInputRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.SendInputResponse.SerializeToString,
             ),
             'EnterBarrier': grpc.unary_stream_rpc_method_handler(
                     servicer.EnterBarrier,
@@ -343,6 +413,33 @@ class TaskService(object):
             _registered_method=True)
 
     @staticmethod
+    def AcknowledgeOutput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.TaskService/AcknowledgeOutput',
+            gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_task__service__pb2.AcknowledgeOutputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def StopRanks(request,
             target,
             options=(),
@@ -359,6 +456,87 @@ class TaskService(object):
             '/gcs.v1.TaskService/StopRanks',
             gcs__protos_dot_v1_dot_task__service__pb2.StopRanksRequest.SerializeToString,
             gcs__protos_dot_v1_dot_task__service__pb2.StopRanksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalRanks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.TaskService/SignalRanks',
+            gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_task__service__pb2.SignalRanksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exec(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gcs.v1.TaskService/Exec',
+            gcs__protos_dot_v1_dot_task__service__pb2.ExecRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_task__service__pb2.ExecResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SendInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.TaskService/SendInput',
+            gcs__protos_dot_v1_dot_task__service__pb2.SendInputRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_task__service__pb2.SendInputResponse.FromString,
             options,
             channel_credentials,
             insecure,

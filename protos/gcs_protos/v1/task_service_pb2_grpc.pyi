@@ -105,6 +105,22 @@ _TaskServiceLaunchRanksType = typing_extensions.TypeVar(
     ],
 )
 
+_TaskServiceAcknowledgeOutputType = typing_extensions.TypeVar(
+    '_TaskServiceAcknowledgeOutputType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+    ],
+)
+
 _TaskServiceStopRanksType = typing_extensions.TypeVar(
     '_TaskServiceStopRanksType',
     grpc.UnaryUnaryMultiCallable[
@@ -118,6 +134,54 @@ _TaskServiceStopRanksType = typing_extensions.TypeVar(
     default=grpc.UnaryUnaryMultiCallable[
         gcs_protos.v1.task_service_pb2.StopRanksRequest,
         gcs_protos.v1.task_service_pb2.StopRanksResponse,
+    ],
+)
+
+_TaskServiceSignalRanksType = typing_extensions.TypeVar(
+    '_TaskServiceSignalRanksType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+        gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+        gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+        gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+    ],
+)
+
+_TaskServiceExecType = typing_extensions.TypeVar(
+    '_TaskServiceExecType',
+    grpc.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.ExecRequest,
+        gcs_protos.v1.task_service_pb2.ExecResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.ExecRequest,
+        gcs_protos.v1.task_service_pb2.ExecResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.ExecRequest,
+        gcs_protos.v1.task_service_pb2.ExecResponse,
+    ],
+)
+
+_TaskServiceSendInputType = typing_extensions.TypeVar(
+    '_TaskServiceSendInputType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SendInputRequest,
+        gcs_protos.v1.task_service_pb2.SendInputResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SendInputRequest,
+        gcs_protos.v1.task_service_pb2.SendInputResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SendInputRequest,
+        gcs_protos.v1.task_service_pb2.SendInputResponse,
     ],
 )
 
@@ -153,7 +217,7 @@ _TaskServiceBreakBarrierType = typing_extensions.TypeVar(
     ],
 )
 
-class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunTaskType, _TaskServiceSendPartType, _TaskServiceEndTasksType, _TaskServiceLaunchRanksType, _TaskServiceStopRanksType, _TaskServiceEnterBarrierType, _TaskServiceBreakBarrierType]):
+class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunTaskType, _TaskServiceSendPartType, _TaskServiceEndTasksType, _TaskServiceLaunchRanksType, _TaskServiceAcknowledgeOutputType, _TaskServiceStopRanksType, _TaskServiceSignalRanksType, _TaskServiceExecType, _TaskServiceSendInputType, _TaskServiceEnterBarrierType, _TaskServiceBreakBarrierType]):
     """Runs work in the bundles that a node holds for one group.
 
     It is served at the group's endpoints, not by the daemon. Every call carries the metadata
@@ -184,8 +248,24 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
             gcs_protos.v1.task_service_pb2.LaunchRanksResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+            gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
             gcs_protos.v1.task_service_pb2.StopRanksRequest,
             gcs_protos.v1.task_service_pb2.StopRanksResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+            gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            gcs_protos.v1.task_service_pb2.ExecRequest,
+            gcs_protos.v1.task_service_pb2.ExecResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.SendInputRequest,
+            gcs_protos.v1.task_service_pb2.SendInputResponse,
         ],
         grpc.UnaryStreamMultiCallable[
             gcs_protos.v1.task_service_pb2.EnterBarrierRequest,
@@ -220,8 +300,24 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
             gcs_protos.v1.task_service_pb2.LaunchRanksResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+            gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             gcs_protos.v1.task_service_pb2.StopRanksRequest,
             gcs_protos.v1.task_service_pb2.StopRanksResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+            gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            gcs_protos.v1.task_service_pb2.ExecRequest,
+            gcs_protos.v1.task_service_pb2.ExecResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.task_service_pb2.SendInputRequest,
+            gcs_protos.v1.task_service_pb2.SendInputResponse,
         ],
         grpc.aio.UnaryStreamMultiCallable[
             gcs_protos.v1.task_service_pb2.EnterBarrierRequest,
@@ -251,11 +347,26 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
 
     LaunchRanks: _TaskServiceLaunchRanksType
     """Starts a node's part of a gang once its bundles are free, and streams what the ranks do.
-    Repeating it follows the ranks that were started before.
+    Repeating it follows the ranks that were started before, also for ten minutes after their
+    bundles are gone. A launch that was forgotten is never started again.
     """
 
+    AcknowledgeOutput: _TaskServiceAcknowledgeOutputType
+    """Lets LaunchRanks send more output."""
+
     StopRanks: _TaskServiceStopRanksType
-    """Ends ranks: first with SIGTERM, then with SIGKILL."""
+    """Ends ranks: first with SIGTERM or with notice, then with SIGKILL."""
+
+    SignalRanks: _TaskServiceSignalRanksType
+    """Sends ranks a signal."""
+
+    Exec: _TaskServiceExecType
+    """Runs a command beside a rank, with its variables and in its folder. It ends with the call, or
+    with the node's last rank. FAILED_PRECONDITION means that the rank is not running.
+    """
+
+    SendInput: _TaskServiceSendInputType
+    """Writes to such a command, once Exec has answered. The answer comes when it has been taken."""
 
     EnterBarrier: _TaskServiceEnterBarrierType
     """Waits until every rank has entered."""
@@ -285,8 +396,24 @@ TaskServiceAsyncStub: typing_extensions.TypeAlias = TaskServiceStub[
         gcs_protos.v1.task_service_pb2.LaunchRanksResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+        gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
         gcs_protos.v1.task_service_pb2.StopRanksRequest,
         gcs_protos.v1.task_service_pb2.StopRanksResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+        gcs_protos.v1.task_service_pb2.SignalRanksResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.ExecRequest,
+        gcs_protos.v1.task_service_pb2.ExecResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.task_service_pb2.SendInputRequest,
+        gcs_protos.v1.task_service_pb2.SendInputResponse,
     ],
     grpc.aio.UnaryStreamMultiCallable[
         gcs_protos.v1.task_service_pb2.EnterBarrierRequest,
@@ -349,8 +476,17 @@ class TaskServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gcs_protos.v1.task_service_pb2.LaunchRanksResponse], collections.abc.AsyncIterator[gcs_protos.v1.task_service_pb2.LaunchRanksResponse]]:
         """Starts a node's part of a gang once its bundles are free, and streams what the ranks do.
-        Repeating it follows the ranks that were started before.
+        Repeating it follows the ranks that were started before, also for ten minutes after their
+        bundles are gone. A launch that was forgotten is never started again.
         """
+
+    @abc.abstractmethod
+    def AcknowledgeOutput(
+        self,
+        request: gcs_protos.v1.task_service_pb2.AcknowledgeOutputRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse, collections.abc.Awaitable[gcs_protos.v1.task_service_pb2.AcknowledgeOutputResponse]]:
+        """Lets LaunchRanks send more output."""
 
     @abc.abstractmethod
     def StopRanks(
@@ -358,7 +494,33 @@ class TaskServiceServicer(metaclass=abc.ABCMeta):
         request: gcs_protos.v1.task_service_pb2.StopRanksRequest,
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.task_service_pb2.StopRanksResponse, collections.abc.Awaitable[gcs_protos.v1.task_service_pb2.StopRanksResponse]]:
-        """Ends ranks: first with SIGTERM, then with SIGKILL."""
+        """Ends ranks: first with SIGTERM or with notice, then with SIGKILL."""
+
+    @abc.abstractmethod
+    def SignalRanks(
+        self,
+        request: gcs_protos.v1.task_service_pb2.SignalRanksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.task_service_pb2.SignalRanksResponse, collections.abc.Awaitable[gcs_protos.v1.task_service_pb2.SignalRanksResponse]]:
+        """Sends ranks a signal."""
+
+    @abc.abstractmethod
+    def Exec(
+        self,
+        request: gcs_protos.v1.task_service_pb2.ExecRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gcs_protos.v1.task_service_pb2.ExecResponse], collections.abc.AsyncIterator[gcs_protos.v1.task_service_pb2.ExecResponse]]:
+        """Runs a command beside a rank, with its variables and in its folder. It ends with the call, or
+        with the node's last rank. FAILED_PRECONDITION means that the rank is not running.
+        """
+
+    @abc.abstractmethod
+    def SendInput(
+        self,
+        request: gcs_protos.v1.task_service_pb2.SendInputRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.task_service_pb2.SendInputResponse, collections.abc.Awaitable[gcs_protos.v1.task_service_pb2.SendInputResponse]]:
+        """Writes to such a command, once Exec has answered. The answer comes when it has been taken."""
 
     @abc.abstractmethod
     def EnterBarrier(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/work.proto\x12\x06gcs.v1\"\xda\x01\n\x07RunSpec\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\x0c\x12\x0f\n\x07per_gpu\x18\x03 \x01(\x08\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12%\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x18.gcs.v1.RunSpec.EnvEntry\x12\x1b\n\x03\x63wd\x18\x06 \x01(\x0b\x32\x0e.gcs.v1.Folder\x12\x15\n\rnotice_signal\x18\x07 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08required\x18\x02 \x01(\x08\"\x87\x02\n\x07Setting\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12\x13\n\x0boption_name\x18\x02 \x01(\t\x12<\n\x0foption_metadata\x18\x03 \x03(\x0b\x32#.gcs.v1.Setting.OptionMetadataEntry\x12\x16\n\x0epython_version\x18\x04 \x01(\t\x12\x13\n\x0bpython_path\x18\x05 \x03(\t\x12\x1e\n\x06roster\x18\x06 \x01(\x0b\x32\x0e.gcs.v1.Roster\x12\x11\n\tedit_time\x18\x07 \x01(\x01\x1a\x35\n\x13OptionMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x06Roster\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x10\n\x08node_ids\x18\x02 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x04 \x01(\t\x12\r\n\x05token\x18\x05 \x01(\t\"2\n\x0b\x42undleClaim\x12\x14\n\x0c\x62undle_index\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"5\n\x06Output\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06stderr\x18\x02 \x01(\x08\x12\r\n\x05lines\x18\x03 \x01(\x0c\"\x95\x02\n\x06\x45nding\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.gcs.v1.Ending.Kind\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x10\n\x08gave_way\x18\x06 \x01(\x08\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\"\x82\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08RETURNED\x10\x01\x12\n\n\x06RAISED\x10\x02\x12\n\n\x06\x45XITED\x10\x03\x12\x11\n\rOUT_OF_MEMORY\x10\x04\x12\x0c\n\x08RELEASED\x10\x05\x12\x0f\n\x0bNOT_STARTED\x10\x06\x12\x0c\n\x08\x44\x45\x43LINED\x10\x07\"]\n\x0bRunProgress\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x12\n\x05\x65poch\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x04 \x01(\rB\x08\n\x06_epochB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/work.proto\x12\x06gcs.v1\"\xf1\x01\n\x07RunSpec\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\x0c\x12\x0f\n\x07per_gpu\x18\x03 \x01(\x08\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12%\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x18.gcs.v1.RunSpec.EnvEntry\x12\x1b\n\x03\x63wd\x18\x06 \x01(\x0b\x32\x0e.gcs.v1.Folder\x12\x15\n\rnotice_signal\x18\x07 \x01(\t\x12\x15\n\rstall_timeout\x18\x08 \x01(\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"=\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08required\x18\x02 \x01(\x08\x12\x13\n\x0bsnapshot_id\x18\x03 \x01(\t\"2\n\x08Manifest\x12&\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x15.gcs.v1.ManifestEntry\"]\n\rManifestEntry\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x12\n\nexecutable\x18\x04 \x01(\x08\x12\x0c\n\x04link\x18\x05 \x01(\x0c\"\x87\x02\n\x07Setting\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12\x13\n\x0boption_name\x18\x02 \x01(\t\x12<\n\x0foption_metadata\x18\x03 \x03(\x0b\x32#.gcs.v1.Setting.OptionMetadataEntry\x12\x16\n\x0epython_version\x18\x04 \x01(\t\x12\x13\n\x0bpython_path\x18\x05 \x03(\t\x12\x1e\n\x06roster\x18\x06 \x01(\x0b\x32\x0e.gcs.v1.Roster\x12\x11\n\tedit_time\x18\x07 \x01(\x01\x1a\x35\n\x13OptionMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbf\x01\n\x06Roster\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x10\n\x08node_ids\x18\x02 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x04 \x01(\t\x12\r\n\x05token\x18\x05 \x01(\t\x12\x30\n\thostnames\x18\x06 \x03(\x0b\x32\x1d.gcs.v1.Roster.HostnamesEntry\x1a\x30\n\x0eHostnamesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\x0b\x42undleClaim\x12\x14\n\x0c\x62undle_index\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"C\n\x06Output\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06stderr\x18\x02 \x01(\x08\x12\r\n\x05lines\x18\x03 \x01(\x0c\x12\x0c\n\x04time\x18\x04 \x01(\x01\"\x95\x02\n\x06\x45nding\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.gcs.v1.Ending.Kind\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\r\x12\x10\n\x08gave_way\x18\x06 \x01(\x08\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\"\x82\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08RETURNED\x10\x01\x12\n\n\x06RAISED\x10\x02\x12\n\n\x06\x45XITED\x10\x03\x12\x11\n\rOUT_OF_MEMORY\x10\x04\x12\x0c\n\x08RELEASED\x10\x05\x12\x0f\n\x0bNOT_STARTED\x10\x06\x12\x0c\n\x08\x44\x45\x43LINED\x10\x07\"]\n\x0bRunProgress\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\r\x12\x12\n\x05\x65poch\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x04 \x01(\rB\x08\n\x06_epochB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,26 +36,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNSPEC_ENVENTRY']._serialized_options = b'8\001'
   _globals['_SETTING_OPTIONMETADATAENTRY']._loaded_options = None
   _globals['_SETTING_OPTIONMETADATAENTRY']._serialized_options = b'8\001'
+  _globals['_ROSTER_HOSTNAMESENTRY']._loaded_options = None
+  _globals['_ROSTER_HOSTNAMESENTRY']._serialized_options = b'8\001'
   _globals['_RUNSPEC']._serialized_start=37
-  _globals['_RUNSPEC']._serialized_end=255
-  _globals['_RUNSPEC_ENVENTRY']._serialized_start=213
-  _globals['_RUNSPEC_ENVENTRY']._serialized_end=255
-  _globals['_FOLDER']._serialized_start=257
-  _globals['_FOLDER']._serialized_end=297
-  _globals['_SETTING']._serialized_start=300
-  _globals['_SETTING']._serialized_end=563
-  _globals['_SETTING_OPTIONMETADATAENTRY']._serialized_start=510
-  _globals['_SETTING_OPTIONMETADATAENTRY']._serialized_end=563
-  _globals['_ROSTER']._serialized_start=565
-  _globals['_ROSTER']._serialized_end=656
-  _globals['_BUNDLECLAIM']._serialized_start=658
-  _globals['_BUNDLECLAIM']._serialized_end=708
-  _globals['_OUTPUT']._serialized_start=710
-  _globals['_OUTPUT']._serialized_end=763
-  _globals['_ENDING']._serialized_start=766
-  _globals['_ENDING']._serialized_end=1043
-  _globals['_ENDING_KIND']._serialized_start=913
-  _globals['_ENDING_KIND']._serialized_end=1043
-  _globals['_RUNPROGRESS']._serialized_start=1045
-  _globals['_RUNPROGRESS']._serialized_end=1138
+  _globals['_RUNSPEC']._serialized_end=278
+  _globals['_RUNSPEC_ENVENTRY']._serialized_start=236
+  _globals['_RUNSPEC_ENVENTRY']._serialized_end=278
+  _globals['_FOLDER']._serialized_start=280
+  _globals['_FOLDER']._serialized_end=341
+  _globals['_MANIFEST']._serialized_start=343
+  _globals['_MANIFEST']._serialized_end=393
+  _globals['_MANIFESTENTRY']._serialized_start=395
+  _globals['_MANIFESTENTRY']._serialized_end=488
+  _globals['_SETTING']._serialized_start=491
+  _globals['_SETTING']._serialized_end=754
+  _globals['_SETTING_OPTIONMETADATAENTRY']._serialized_start=701
+  _globals['_SETTING_OPTIONMETADATAENTRY']._serialized_end=754
+  _globals['_ROSTER']._serialized_start=757
+  _globals['_ROSTER']._serialized_end=948
+  _globals['_ROSTER_HOSTNAMESENTRY']._serialized_start=900
+  _globals['_ROSTER_HOSTNAMESENTRY']._serialized_end=948
+  _globals['_BUNDLECLAIM']._serialized_start=950
+  _globals['_BUNDLECLAIM']._serialized_end=1000
+  _globals['_OUTPUT']._serialized_start=1002
+  _globals['_OUTPUT']._serialized_end=1069
+  _globals['_ENDING']._serialized_start=1072
+  _globals['_ENDING']._serialized_end=1349
+  _globals['_ENDING_KIND']._serialized_start=1219
+  _globals['_ENDING_KIND']._serialized_end=1349
+  _globals['_RUNPROGRESS']._serialized_start=1351
+  _globals['_RUNPROGRESS']._serialized_end=1444
 # @@protoc_insertion_point(module_scope)

@@ -48,14 +48,17 @@ class RunSpec(google.protobuf.message.Message):
     ENV_FIELD_NUMBER: builtins.int
     CWD_FIELD_NUMBER: builtins.int
     NOTICE_SIGNAL_FIELD_NUMBER: builtins.int
+    STALL_TIMEOUT_FIELD_NUMBER: builtins.int
     function: builtins.bytes
     """In place of a command: a call, pickled as in RunTaskRequest."""
     per_gpu: builtins.bool
     """Starts one rank for each GPU, and none in a bundle without one."""
     max_restarts: builtins.int
-    """How often the gang is launched again after it lost bundles without finishing under a notice."""
+    """How often the gang is launched again after any failure. Giving way to a notice is none."""
     notice_signal: builtins.str
     """The signal that tells a command of a notice, such as "SIGUSR1". Empty means "SIGTERM"."""
+    stall_timeout: builtins.float
+    """Seconds without output from any rank after which the gang has failed. 0 means never."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A program and its arguments. No shell reads them."""
@@ -78,9 +81,10 @@ class RunSpec(google.protobuf.message.Message):
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         cwd: Global___Folder | None = ...,
         notice_signal: builtins.str = ...,
+        stall_timeout: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cwd", b"cwd"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "cwd", b"cwd", "env", b"env", "function", b"function", "max_restarts", b"max_restarts", "notice_signal", b"notice_signal", "per_gpu", b"per_gpu"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "cwd", b"cwd", "env", b"env", "function", b"function", "max_restarts", b"max_restarts", "notice_signal", b"notice_signal", "per_gpu", b"per_gpu", "stall_timeout", b"stall_timeout"]) -> None: ...
 
 Global___RunSpec: typing_extensions.TypeAlias = RunSpec
 
@@ -92,19 +96,81 @@ class Folder(google.protobuf.message.Message):
 
     PATH_FIELD_NUMBER: builtins.int
     REQUIRED_FIELD_NUMBER: builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
     path: builtins.str
-    """Empty means the agent's own."""
+    """A folder of the node's, or with snapshot_id one within the snapshot. With neither, work starts
+    in a new, empty folder.
+    """
     required: builtins.bool
-    """Whether a node that lacks the path fails the work. Otherwise it uses the agent's own."""
+    """Whether a node that lacks the path fails the work. Otherwise it uses a new, empty folder."""
+    snapshot_id: builtins.str
+    """From PutSnapshot. The node unpacks it into a new folder."""
     def __init__(
         self,
         *,
         path: builtins.str = ...,
         required: builtins.bool = ...,
+        snapshot_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["path", b"path", "required", b"required"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "required", b"required", "snapshot_id", b"snapshot_id"]) -> None: ...
 
 Global___Folder: typing_extensions.TypeAlias = Folder
+
+@typing.final
+class Manifest(google.protobuf.message.Message):
+    """The files of a folder. The id of a snapshot is the SHA-256, in hexadecimal, of its encoding."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ManifestEntry]:
+        """None lies within another."""
+
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[Global___ManifestEntry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+Global___Manifest: typing_extensions.TypeAlias = Manifest
+
+@typing.final
+class ManifestEntry(google.protobuf.message.Message):
+    """A file or a symbolic link."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    CHUNKS_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    EXECUTABLE_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    path: builtins.bytes
+    """Relative, with "/" between its parts, none of which is empty, "." or ".."."""
+    size: builtins.int
+    """A file's length."""
+    executable: builtins.bool
+    """Whether a file may be run."""
+    link: builtins.bytes
+    """Where a link leads. Empty for a file."""
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The SHA-256 of each successive MiB of a file."""
+
+    def __init__(
+        self,
+        *,
+        path: builtins.bytes = ...,
+        chunks: collections.abc.Iterable[builtins.bytes] | None = ...,
+        size: builtins.int = ...,
+        executable: builtins.bool = ...,
+        link: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "executable", b"executable", "link", b"link", "path", b"path", "size", b"size"]) -> None: ...
+
+Global___ManifestEntry: typing_extensions.TypeAlias = ManifestEntry
 
 @typing.final
 class Setting(google.protobuf.message.Message):
@@ -149,7 +215,9 @@ class Setting(google.protobuf.message.Message):
 
     @property
     def python_path(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Where a function looks for modules before it looks in the agent's environment."""
+        """Where a function looks for modules before it looks in the agent's environment. A relative
+        entry starts from the working directory.
+        """
 
     @property
     def roster(self) -> Global___Roster:
@@ -177,11 +245,28 @@ class Roster(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class HostnamesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SCOPE_FIELD_NUMBER: builtins.int
     NODE_IDS_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     AGENT_ID_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
+    HOSTNAMES_FIELD_NUMBER: builtins.int
     scope: builtins.str
     """As in EnterBarrierRequest."""
     address: builtins.str
@@ -194,6 +279,10 @@ class Roster(google.protobuf.message.Message):
     def node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The node of each rank; empty for one that is lost."""
 
+    @property
+    def hostnames(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The host name of each node, by its id."""
+
     def __init__(
         self,
         *,
@@ -202,8 +291,9 @@ class Roster(google.protobuf.message.Message):
         address: builtins.str = ...,
         agent_id: builtins.str = ...,
         token: builtins.str = ...,
+        hostnames: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "node_ids", b"node_ids", "scope", b"scope", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "hostnames", b"hostnames", "node_ids", b"node_ids", "scope", b"scope", "token", b"token"]) -> None: ...
 
 Global___Roster: typing_extensions.TypeAlias = Roster
 
@@ -238,20 +328,24 @@ class Output(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     STDERR_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The writer's rank, or for a task its bundle's index."""
     stderr: builtins.bool
     """Whether they went to standard error, and not standard output."""
     lines: builtins.bytes
-    """Whole lines, unless one is very long or the last has no end."""
+    """Whole lines, unless one is very long, or the writer has paused or ended in the middle of it."""
+    time: builtins.float
+    """When a rank's node read them, in Unix seconds on its clock."""
     def __init__(
         self,
         *,
         rank: builtins.int = ...,
         stderr: builtins.bool = ...,
         lines: builtins.bytes = ...,
+        time: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lines", b"lines", "rank", b"rank", "stderr", b"stderr"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lines", b"lines", "rank", b"rank", "stderr", b"stderr", "time", b"time"]) -> None: ...
 
 Global___Output: typing_extensions.TypeAlias = Output
 
@@ -342,7 +436,7 @@ Global___Ending: typing_extensions.TypeAlias = Ending
 
 @typing.final
 class RunProgress(google.protobuf.message.Message):
-    """How far a run has got, which is all that its supervisor needs to take it up again."""
+    """How far a run had got, in format version 1."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

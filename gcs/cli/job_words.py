@@ -1,0 +1,155 @@
+"""Finds the job that an argument names, and puts where it stands into words."""
+
+import shlex
+import sys
+import time
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from gcs.cli import output, text
+from gcs.cli.connection import complete, find_group
+from gcs_client import Client, GcsError, JobRecord, NotFound
+from gcs_common.transport.retries import Reminder
+from gcs_common.work import timers
+from gcs_common.work.nodes import host_of
+from gcs_common.work.output import UNREAD
+from gcs_protos.v1.job_pb2 import JobAttempt
+
+_COLORS = {JobRecord.PENDING: "yellow", JobRecord.RUNNING: "green", JobRecord.FAILED: "red"}
+_FIRST_REPORT = 1.0
+
+
+def _complete_jobs(ctx: typer.Context) -> list[str]:
+    return complete(ctx, lambda client: map(title, client.api.list_jobs(limit=200).result()))
+
+
+def job_argument(metavar: str = "JOB") -> Any:
+    """An argument that `find_job` resolves."""
+    meaning = "A name, an id or the start of one, or the job's group."
+    return typer.Argument(metavar=metavar, help=meaning, autocompletion=_complete_jobs)
+
+
+OneJob = Annotated[str, job_argument()]
+
+
+def find_job(client: Client, typed: str) -> JobRecord:
+    """The latest job with a name, an id or the start of one, or else in such a group."""
+    try:
+        return client.api.get_job(typed).result()
+    except NotFound as error:
+        with suppress(NotFound):
+            return client.api.get_job(find_group(client, typed).placement_group_id).result()
+        raise NotFound(f"{error}. `gcs jobs` lists them") from None
+
+
+def title(job: JobRecord) -> str:
+    """What to call a job."""
+    return job.name or text.short(job.job_id)
+
+
+def typed(job: JobRecord) -> str:
+    """A job as the argument of a command."""
+    return shlex.quote(title(job))
+
+
+def state(job: JobRecord) -> output.Colored:
+    """A job's state, as a cell."""
+    return output.Colored(JobRecord.State.Name(job.state), _COLORS.get(job.state))
+
+
+def hosts(attempt: JobAttempt) -> str:
+    """Where an attempt ran."""
+    return text.some(list(dict.fromkeys(host_of(node.endpoint) for node in attempt.nodes)))
+
+
+def progress(job: JobRecord) -> str:
+    """How far an array has got."""
+    array = job.array
+    counts = {"succeeded": array.succeeded, "failed": array.failed, "cancelled": array.cancelled}
+    counts["under way"] = array.submitted - sum(counts.values())
+    counts["never started" if job.end_time else "to come"] = array.size - array.submitted
+    listed = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    return f"{text.count(array.size, 'member')}: {listed}"
+
+
+def standing(job: JobRecord) -> str:
+    """What there is to say of a job beyond its state, from its record alone."""
+    if job.HasField("array"):
+        return progress(job) + (f"; {job.reason}" if job.reason and not job.array.submitted else "")
+    if job.HasField("cancellation") and not job.end_time:
+        return f"stopping: {job.cancellation.cause}"
+    if job.reason or not job.attempts:
+        return job.reason or ("" if job.end_time else "waiting for a placement")
+    if job.state == JobRecord.PENDING:
+        return (
+            f"waiting to start again: {job.attempts[-1].cause}"
+            if job.attempts[-1].end_time
+            else "starting"
+        )
+    return f"on {hosts(job.attempts[-1])}"
+
+
+def headline(job: JobRecord) -> str:
+    """A job's name, its state, and what more there is to say."""
+    more = standing(job)
+    return f"{title(job)}: {state(job).text}" + (f", {more}" if more else "")
+
+
+def why_queued(client: Client, job: JobRecord) -> str | None:
+    """Why a job does not start, or None if it is about to, or has."""
+    if job.state != JobRecord.PENDING or job.reason:
+        return job.reason if job.state == JobRecord.PENDING else None
+    with suppress(GcsError):
+        group = client.api.get_group(job.placement_group_id).result()
+        if group.state not in (group.PREPARED, group.CREATED):
+            told = client.api.explain_group(job.placement_group_id).result()
+            first = told.options[0].details[:2]
+            return " ".join(
+                [told.summary, *(["Option 0:"] if first and told.options[1:] else []), *first]
+            )
+    return None
+
+
+def announce(client: Client, job: JobRecord, as_json: bool) -> None:
+    """Say what has become of a job that was just submitted."""
+    if as_json:
+        output.print_json(job)
+        return
+    name = f"{job.name} ({text.short(job.job_id)})" if job.name else title(job)
+    if job.end_time:
+        output.say(f"{state(job).text.lower()} {name}: {job.reason}")
+    elif job.array.submitted:
+        output.say(f"submitted {name}, an array of {text.count(job.array.size, 'job')}")
+        output.say(f"`gcs jobs {typed(job)}` lists them, and `gcs cancel {typed(job)}` ends them")
+    else:
+        why = why_queued(client, job)
+        output.say(f"queued {name}: {why}" if why else f"started {name}")
+        show = "jobs" if job.HasField("array") else "logs --follow"
+        output.say(f"`gcs {show} {typed(job)}` follows it, and `gcs cancel {typed(job)}` ends it")
+
+
+def remark(sentence: str, stamp: str = "") -> None:
+    """Say something beside a job's own output."""
+    with suppress(*UNREAD):
+        print(f"{stamp}gcs: {text.plain(sentence)}", file=sys.stderr, flush=True)
+
+
+def remark_while_queued(client: Client, job: JobRecord) -> None:
+    """Say now and then why a job has yet to start, for as long as that lasts."""
+    reminder = Reminder(_FIRST_REPORT)
+
+    def check() -> None:
+        with suppress(GcsError):
+            latest = client.api.get_job(job.job_id).result()
+            if why := why_queued(client, latest):
+                remark(f"queued: {why}")
+            if latest.state == JobRecord.PENDING:
+                reminder.take()
+                timers.call_later(
+                    max(reminder.due - time.monotonic(), _FIRST_REPORT), check, "gcs-queued"
+                )
+
+    if job.state == JobRecord.PENDING:
+        timers.call_later(_FIRST_REPORT, check, "gcs-queued")

@@ -34,7 +34,7 @@ def test_values_are_read_as_they_were_meant(file):
 
 
 def test_options_of_sbatch_stay_as_they_were_typed(file):
-    given = "{time: 1:30, --account: 007, mem_per_cpu: 1.10, exclusive: true, mem: null, qos: no}"
+    given = "{time: 1:30, --account: 007, mem_per_cpu: 1.10, exclusive: true, mem: false, qos: no}"
     file.write_text(GOOD.replace("local", f"slurm, sbatch: {given}"))
     assert load(file).provider.sbatch == {
         "time": "1:30",
@@ -68,6 +68,7 @@ def test_options_of_sbatch_stay_as_they_were_typed(file):
         ("local", "slurm, sbatch: {nodes: 2}", ":1: provider.sbatch.nodes: is for the autoscaler"),
         ("local", "slurm, sbatch: {p: gpu}", ":1: provider.sbatch.p: must be the long name"),
         ("local", "slurm, sbatch: {gres: [a]}", ":1: provider.sbatch.gres: must be text"),
+        ("local", "slurm, sbatch: {partition: gpu,long}", ":1: provider.sbatch.long: must be text"),
         ("min: 0", "provider: {stok: 1}", ":7: node_types.h100.provider.stok: is not a known key"),
         ("idle_timeout: 300", "boot_timeout: 0", ":2: boot_timeout: is"),
         ("idle_timeout: 300", "name: My_Scaler", ":2: name: is 'My_Scaler', must be"),

@@ -17,7 +17,7 @@ _OWN = re.compile(
 
 
 def _sbatch_options(given: object) -> object:
-    """Keep each value as it was typed, but for `true`, `false` and `null`."""
+    """Keep each value as it was typed, but for `true` and `false`."""
     if not isinstance(given, Mapping):
         return given
     options = {}
@@ -30,10 +30,10 @@ def _sbatch_options(given: object) -> object:
             raise FieldError(f"is for the autoscaler to decide{advice}", key)
         if name in options:
             raise FieldError(f"gives {name} twice", key)
-        if not isinstance(value, str | bool | None):
-            raise FieldError("must be text, true or false; join a list with commas", key)
-        switch = isinstance(value, Unquoted) and isinstance(value.value, bool | None)
-        options[name] = bool(value.value) if isinstance(value, Unquoted) and switch else value
+        meant = value.value if isinstance(value, Unquoted) else value
+        if meant is None or not isinstance(value, str | bool):
+            raise FieldError('must be text, true or false; write a list as "a,b", in quotes', key)
+        options[name] = meant if isinstance(meant, bool) else value
     return options
 
 

@@ -26,6 +26,20 @@ def start_node(gcs_cluster, start):
     return start_node
 
 
+@pytest.fixture
+def train(marks):
+    """Work that waits for notice in its first launch, and says where its second runs."""
+
+    def train():
+        context = gcs_client.context()
+        if not context.restart_count:
+            marks.set("running")
+            context.notice.wait()
+        return context.node_id
+
+    return train
+
+
 def test_a_node_offers_what_it_detects_and_what_it_is_given(start_node, client):
     flags = ["--memory=1.5Gi", "--gpus=0", "--resource=disk=2", "--label=zone=a", "--node-type=t"]
     agent = start_node(*flags)
@@ -58,15 +72,8 @@ def test_a_bad_flag_is_refused_by_name(two_nodes, start, flag, cause):
 
 
 def test_sigterm_moves_groups_away_with_notice_then_ends_the_node(
-    gcs_cluster, start_node, client, marks, background
+    gcs_cluster, start_node, client, marks, train, background
 ):
-    def train():
-        context = gcs_client.context()
-        if not context.restart_count:
-            marks.set("running")
-            context.notice.wait()
-        return context.node_id
-
     agent = start_node("--no-detect", "--cpus=1", "--drain-deadline=3600")
     run = background(client.placement_group([CPU]).run, train)
     marks.wait("running")
@@ -109,15 +116,8 @@ def drain_seconds(client):
 
 
 def test_a_notice_drains_the_node_with_the_deadline_that_it_prints(
-    gcs_cluster, start_node, client, marks, background, tmp_path
+    gcs_cluster, start_node, client, marks, train, background, tmp_path
 ):
-    def train():
-        context = gcs_client.context()
-        if not context.restart_count:
-            marks.set("running")
-            context.notice.wait()
-        return context.node_id
-
     os.mkfifo(cloud := tmp_path / "cloud")
     command = f'test -z "$GCS_TOKEN" && echo waiting && cat {cloud}'
     agent = start_node("--no-detect", "--cpus=1", f"--notice-command={command}")

@@ -55,11 +55,16 @@ def bare_cluster(nodes: int) -> Iterator[Stream]:
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
 
+        def answer() -> Any:
+            if not ours.poll(60):
+                raise TimeoutError("a process of the bare cluster did not start")
+            return ours.recv()
+
         start(_run_server, Path(cleanup.enter_context(tempfile.TemporaryDirectory())), theirs)
-        target = ours.recv()
+        target = answer()
         for _ in range(nodes):
             start(_run_node, target)
-            ours.recv()
+            answer()
         stream = Stream(target, "/bare/Client")
         cleanup.enter_context(stream.channel)
         yield stream

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import sys
 import threading
 import time
 import weakref
@@ -19,12 +18,11 @@ from gcs_client.futures import completed, in_thread, then
 from gcs_client.session import ClientSession
 from gcs_client.snapshots import Option, Placement, SnapshotView
 from gcs_client.submission import Needs
+from gcs_client.target import Target, Token
 from gcs_common.model.arguments import Amounts, count, number, text
 from gcs_common.model.errors import GroupRemoved, InvalidArgument, PermissionDenied, quote
 from gcs_common.transport.feed import Feed
 from gcs_common.transport.retries import Reminder
-from gcs_common.transport.target import Target
-from gcs_common.transport.trust import Address, Token
 from gcs_common.work import runs
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -257,12 +255,6 @@ def ids_of(groups: Iterable[GroupHandle | str]) -> list[str]:
         raise InvalidArgument(f"groups: is {quote(groups)}, must be a list")
     return [g.id if isinstance(g, GroupHandle) else text(g, "group") for g in groups]
 
-
-# Pickled handles name these classes as version 0.1.0 did, so that they load in any version.
-sys.modules["gcs_client.target"] = sys.modules[Target.__module__]
-sys.modules["gcs_protos.trust"] = sys.modules[Token.__module__]
-Target.__module__ = "gcs_client.target"
-Token.__module__ = Address.__module__ = "gcs_protos.trust"
 
 _unpickled: WeakValueDictionary[tuple[int, Target], GroupHandle] = WeakValueDictionary()
 _unpickling = threading.Lock()

@@ -11,6 +11,7 @@ import pytest
 
 import gcs_client
 from gcs_client import aio
+from gcs_client.target import Address, Target, Token
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -64,6 +65,14 @@ assert old["context"] is gcs_client.context
 """
     sample = (Path(__file__).parent / "samples/0.1.0.pickle").read_bytes()
     subprocess.run([sys.executable, "-c", code], input=sample, check=True)
+
+
+def test_a_target_and_its_parts_load_in_a_process_that_has_imported_nothing():
+    target = Target((Address.parse("127.0.0.1:7420"),), Token("secret", b"root"))
+    for value in (target, target.token):
+        code = "import pickle, sys; print(repr(pickle.load(sys.stdin.buffer)))"
+        loaded = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(value))
+        assert loaded.decode().strip() == repr(value)
 
 
 def test_a_worker_and_its_tasks_do_without_grpc_and_protobuf():

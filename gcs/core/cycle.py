@@ -17,7 +17,7 @@ from gcs.core.queue.attempts import Attempts
 from gcs.core.queue.feasibility import Feasibility
 from gcs.core.queue.pacing import Pacing
 from gcs.core.queue.queue import SchedulingQueue
-from gcs.core.queue.starvation import Starvation
+from gcs.core.queue.reserver import Reserver
 from gcs.core.slicing import SEARCH_STEPS, SLICE, Budget, Runner, Sliced
 from gcs.core.state import transitions
 from gcs.core.state.candidates import candidates_to_try
@@ -35,8 +35,8 @@ class Cycle:
         self.queue = SchedulingQueue(state, policy)
         self.feasibility = Feasibility(state, self.queue, self._background)
         self._attempts = Attempts(state, policy, self.queue, self._background)
-        self._starvation = Starvation(state, policy, self.queue)
-        self.reconciler = Reconciler(state, policy, self.queue, self._starvation)
+        self._reserver = Reserver(state, policy, self.queue)
+        self.reconciler = Reconciler(state, policy, self.queue, self._reserver)
 
     def run_round(self) -> bool:
         """Do one round's work, and say whether there is more."""
@@ -45,7 +45,7 @@ class Cycle:
         if state.accounts.is_outdated and state.accounts.with_quota:
             state.accounts.share_out()
             state.rebooked[None] = True
-        self._starvation.follow_shares()
+        self._reserver.follow_shares()
         self.queue.active.reorder()
         busy = self._run()
         self._pacing.answer_if_backlogged()
@@ -69,11 +69,11 @@ class Cycle:
                 state.clock.fire()
             elif state.freed:
                 state.reservations.refresh_external(node := state.freed.popitem()[0])
-                self._pacing.charge_reservations(self._starvation.node_changed(node))
+                self._pacing.charge_reservations(self._reserver.node_changed(node))
                 self.queue.unschedulable.offer(node)
             elif state.rebooked:
                 account, made_room = state.rebooked.popitem()
-                self._starvation.quota_changed(account)
+                self._reserver.quota_changed(account)
                 self.queue.unschedulable.gates.offer(account, made_room)
             elif active.advance_scan():
                 self._pacing.charge_attempt()
@@ -104,7 +104,7 @@ class Cycle:
             self._attempts.retry_later(waiting)
         yield from self.feasibility.check(waiting)
         transitions.answer(self._state, request.group, waiting.infeasible)
-        yield from self._starvation.reserve(request, is_first)
+        yield from self._reserver.reserve(request, is_first)
 
     def propose(self, request: PendingRequest, steps: int) -> Sliced[Proposal | NoFit | Undecided]:
         """Find the first placement that a request can have. This changes nothing."""
@@ -149,7 +149,7 @@ class Cycle:
         # Were this undone before it is reconciled, the request would look unchanged there.
         self.queue.update(request.group, None)
         if self.queue.has_any_before(request.position):
-            self._starvation.note_overtaking()
+            self._reserver.note_overtaking()
             self._attempts.note_placed(request.group)
         return True
 

@@ -298,3 +298,32 @@ def test_an_eviction_is_called_off_if_its_victim_is_not_overdue_on_the_next_daem
     assert second.reason == "EVICTION"
     world.restart(downtime=-900)
     assert second.reason is None
+
+
+@pytest.mark.parametrize("time_limit", [None, 20])
+def test_work_that_is_stopping_anyway_is_evicted_before_any_other(world, time_limit):
+    world.add_nodes("ab", GPU=8)
+    stopping = world.create(gpu(8), preemptible=True, working=True, time_limit=time_limit)
+    world.wait(10)
+    healthy = world.create(gpu(8), preemptible=True, working=True)
+    if not time_limit:
+        world.pause(stopping)
+    urgent = world.create(gpu(8), priority=1)
+    assert not healthy.record.HasField("notice")
+    world.wait(30)
+    assert (urgent.state, healthy.epoch) == ("CREATED", 1)
+
+
+def test_a_plan_names_the_claim_that_it_would_take_over(world):
+    world.add_node("a", GPU=8)
+    world.create(gpu(4), preemptible=True, working=True)
+    world.create(gpu(8), priority=1, name="evictor")
+    assert world.plan(gpu(2), priority=2).summary == "It would take option 0 in place of evictor."
+
+
+def test_explain_names_the_min_runtime_that_it_waits_for():
+    world = World(min_runtime=300)
+    world.add_node("a", GPU=8)
+    world.create(gpu(8), preemptible=True)
+    notes = world.create(gpu(8), priority=1).explain().notes
+    assert "Its victims are safe for another 300 s (min_runtime)." in notes

@@ -332,3 +332,86 @@ def test_explain_gives_no_latest_start_behind_work_without_a_limit(world):
     _, gang = draining(world)
     assert gang.explain().in_the_way == ["last"]
     assert not gang.explain().HasField("latest_start_in")
+
+
+@pytest.mark.parametrize("fault", ["kill", "drain"])
+def test_a_gang_that_is_in_the_way_may_replace_a_node_from_the_reservation(world, fault):
+    world.add_nodes("abcd", GPU=8)
+    running = world.create(gpu(8, 8))
+    waiting = world.create(gpu(8, 8, 8), priority=1)
+    world.wait(60)
+    getattr(world, fault)(gone := running.nodes[1])
+    world.wait(60)
+    assert running.state == "CREATED" and gone not in running.nodes
+    world.remove(running)
+    assert waiting.state == "CREATED"
+
+
+def test_a_repair_that_is_in_nobodys_way_is_kept_out_like_any_later_group(world):
+    world.add_nodes("ab", GPU=4)
+    repairing = world.create(gpu(4, 4))
+    world.add_node("c", GPU=8)
+    world.create(gpu(1))
+    gang = world.create(gpu(8), priority=1)
+    world.wait(5)
+    world.kill("b")
+    world.wait(HOUR)
+    assert (reserved(gang), repairing.state) == (["c"], "RESCHEDULING")
+
+
+def test_a_gang_that_is_stuck_behind_older_work_keeps_no_equal_from_reserving(world):
+    world.add_nodes("ab", GPU=2)
+    world.create(on("a", gpu(1)))
+    older = world.create(on("b", gpu(1)))
+    stuck, next_ = world.create(gpu(2, 2)), world.create(gpu(2))
+    passer = world.create(on("b", gpu(1)))
+    world.remove(older)
+    world.wait(60)
+    assert (reserved(stuck), reserved(next_)) == (["a", "b"], ["b"])
+    assert world.create(on("b", gpu(1))).state == "PENDING"
+    world.remove(passer)
+    assert next_.state == "CREATED"
+
+
+def test_a_reservation_is_for_the_option_that_will_be_ready_first(world):
+    world.add_node("a", GPU=4)
+    world.add_node("b", GPU=2)
+    primary = [world.create(on("a", gpu(1))) for _ in range(4)]
+    for _ in range(2):
+        world.create(on("b", gpu(1)))
+    gang = world.create(on("a", gpu(4)), on("b", gpu(2)), priority=1)
+    world.wait(5)
+    assert reserved(gang) == ["b"]
+    for group in primary[1:]:
+        world.remove(group)
+    world.wait(5)
+    assert reserved(gang) == ["a"]
+
+
+def test_what_a_reservation_does_not_cover_is_no_loan(world):
+    draining(world)
+    assert not world.create(cpu(1), preemptible=True).record.loans
+    assert world.create(gpu(1), preemptible=True).record.loans
+
+
+def test_explain_gives_no_latest_start_where_another_group_may_come_first(world):
+    world.add_node("a", GPU=1)
+    world.create(gpu(1), time_limit=60)
+    first, second = world.create(gpu(1)), world.create(gpu(1))
+    assert first.explain().latest_start_in == 60
+    assert not second.explain().HasField("latest_start_in")
+    world.withhold("a", GPU=1)
+    assert not first.explain().HasField("latest_start_in")
+
+
+def test_the_latest_start_of_a_move_counts_its_own_notice(world):
+    world.add_nodes("ab", GPU=8)
+    moving = world.create(gpu(8), working=True, grace_period=600)
+    world.create(gpu(8), time_limit=100)
+    world.drain(old := moving.nodes[0], HOUR)
+    assert moving.explain().latest_start_in == 700
+    world.wait(100)
+    world.wait(599)
+    assert moving.nodes == [old]
+    world.wait(1)
+    assert moving.nodes != [old]

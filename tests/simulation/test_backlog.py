@@ -3,7 +3,7 @@
 import pytest
 
 from gcs.core.policy import backfill
-from gcs.core.queue.starvation import Starvation
+from gcs.core.queue.reserver import Reserver
 from tests.simulation.backlog import Backlog
 
 
@@ -21,7 +21,7 @@ def never_lends(around):
 
 
 PLANTED = {
-    "nothing is reserved": (Starvation, "_could_starve", lambda _: lambda *_: False, "starves"),
+    "nothing is reserved": (Reserver, "_could_starve", lambda _: lambda *_: False, "starves"),
     "nothing is lent": (backfill, "around", never_lends, "idles"),
 }
 

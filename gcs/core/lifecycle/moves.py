@@ -53,7 +53,7 @@ def advance(state: ClusterState, group: Group) -> None:
             _release(state, group, status.placement.on(state.drained_nodes(group)), reason)
 
 
-def change_times(state: ClusterState, group: Group) -> list[float]:
+def deadlines(state: ClusterState, group: Group) -> list[float]:
     """The times at which `advance` may have something to do with no event."""
     times = [group.status.notice.deadline] if group.status.notice else []
     if (deadline := state.drain_deadline(group)) is not None:

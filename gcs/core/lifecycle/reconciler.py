@@ -5,8 +5,8 @@ import math
 from gcs.core.lifecycle import moves
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.queue import SchedulingQueue
-from gcs.core.queue.requests import change_times, request_of
-from gcs.core.queue.starvation import Starvation
+from gcs.core.queue.requests import next_changes, request_of
+from gcs.core.queue.reserver import Reserver
 from gcs.core.state import node_transitions, transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.events import Fault
@@ -24,9 +24,9 @@ class Reconciler:
         state: ClusterState,
         policy: SchedulingPolicy,
         queue: SchedulingQueue,
-        starvation: Starvation,
+        reserver: Reserver,
     ) -> None:
-        self._state, self._policy, self._queue, self._starvation = state, policy, queue, starvation
+        self._state, self._policy, self._queue, self._reserver = state, policy, queue, reserver
         self.excused_until = 0.0
         """No assignment times out before this, because the daemon itself was not listening."""
 
@@ -44,18 +44,18 @@ class Reconciler:
         may_stop = status.notice or status.move or cache.evictor or status.pause_requested
         if may_stop or state.drained or group.policy.time_limit:
             moves.advance(state, group)
-            times += moves.change_times(state, group)
+            times += moves.deadlines(state, group)
         request = request_of(state, self._policy, group)
         if request != cache.request:
             self._queue.update(group, request)
         if request:
-            times += change_times(state, request)
+            times += next_changes(state, request)
         elif cache.unconfirmed:
             times.append(self._confirm_by(group))
         elif status.infeasible or not cache.answered:
             transitions.answer(state, group, infeasible=False)
-        if status.reservation or group in self._starvation.trackers:
-            times.append(self._starvation.reconcile(group))
+        if status.reservation or group in self._reserver.trackers:
+            times.append(self._reserver.reconcile(group))
         if state.settings.min_runtime and status.placement and group.policy.preemptible:
             times.append(self._end_of_protection(group))
         self._set_timer(group, times)

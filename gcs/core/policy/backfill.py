@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gcs.core.placement import Candidate
-from gcs.core.placement.node import Footprint
+from gcs.core.placement.node import RELEASE, Footprint, footprints
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, Proposal, RequestKind
@@ -11,11 +11,25 @@ from gcs.core.state.reservations import WaitReservation
 
 
 def binding(
-    policy: SchedulingPolicy, request: PendingRequest, among: Iterable[WaitReservation]
+    state: ClusterState,
+    policy: SchedulingPolicy,
+    request: PendingRequest,
+    among: Iterable[WaitReservation],
 ) -> Iterator[WaitReservation]:
-    """Those of some reservations whose capacity is kept from a request, unless it borrows."""
+    """Those of some reservations whose capacity is kept from a request, unless it borrows.
+
+    A group that has to replace bundles cannot end until it has. If waiting groups need its nodes or
+    its quota, keeping it out would have each wait for the other.
+    """
+    replaces = request.kind in (RequestKind.REPAIR, RequestKind.DRAIN)
+    if replaces:
+        theirs = (r for node in request.group.nodes for r in state.reservations.waiting_on(node))
+        if any(reservation.group is not request.group for reservation in theirs):
+            return
     for reservation in among:
         group = reservation.group
+        if replaces and not reservation.nodes:
+            continue
         applies = reservation.readiness.exclusive or policy.outranks(group, request.group)
         if applies and policy.precedes(policy.position(group), request.position):
             yield reservation
@@ -39,11 +53,18 @@ def around(
 def lenders(
     state: ClusterState, policy: SchedulingPolicy, request: PendingRequest, proposal: Proposal
 ) -> tuple[Group, ...]:
-    """The waiting groups on whose reserved nodes a preemptible group's proposal lies."""
-    node_ids = {slot.node_id for slot in proposal.slots.values()}
-    delay = state.settings.max_grace_period if proposal.victims else 0
-    binds = outlasted(state, policy, request, delay)
-    return tuple(r.group for r in binds if any(node.id in node_ids for node in r.nodes))
+    """The waiting groups whose reserved capacity a preemptible group's proposal would use."""
+    group, delay = request.group, state.settings.max_grace_period * bool(proposal.victims)
+    binds, lent = set(outlasted(state, policy, request, delay)), dict[Group, None]()
+    bundles = group.options[proposal.option_index].bundles
+    for footprint in footprints((bundles[index], slot) for index, slot in proposal.slots.items()):
+        node = state.nodes.get(footprint.node_id)
+        if node and (here := [r for r in state.reservations.waiting_on(node) if r in binds]):
+            freed = [pair for victim in proposal.victims for pair in victim.held_on(node)]
+            free = state.capacity.node(node.id).changed_by(freed, RELEASE)
+            if not free.less(r.footprints[node] for r in here).covers(footprint):
+                lent |= {reservation.group: None for reservation in here}
+    return tuple(lent)
 
 
 def has_borrowed(state: ClusterState, borrower: Group, lender: Group) -> bool:
@@ -59,7 +80,7 @@ def outlasted(
 ) -> list[WaitReservation]:
     """The binding reservations, less those that are not ready until its time limit has ended."""
     end = request.group.expires_at(state.clock.now + delay)
-    binds = binding(policy, request, state.reservations.waiting.values())
+    binds = binding(state, policy, request, state.reservations.waiting.values())
     return [reservation for reservation in binds if end > reservation.readiness.busy_until]
 
 

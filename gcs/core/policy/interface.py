@@ -73,7 +73,7 @@ class SchedulingPolicy(ABC):
         return False
 
     @abstractmethod
-    def could_evict(self, group: Group, victim: Group) -> bool:
+    def may_evict_eventually(self, group: Group, victim: Group) -> bool:
         """Whether one group may take another's place, once that has had its `min_runtime`."""
 
     @abstractmethod

@@ -9,7 +9,6 @@ from itertools import chain
 from gcs.core.placement import Candidate
 from gcs.core.policy import backfill
 from gcs.core.policy.interface import Eviction, SchedulingPolicy
-from gcs.core.state.booking import size_of
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Position, Proposal, RequestKind
 from gcs.core.state.placement import LoanId
@@ -46,7 +45,7 @@ class PriorityPolicy(SchedulingPolicy):
     def loans(self, request: PendingRequest, proposal: Proposal) -> tuple[LoanId, ...]:
         return tuple(g.loan_id for g in backfill.lenders(self._state, self, request, proposal))
 
-    def could_evict(self, group: Group, victim: Group) -> bool:
+    def may_evict_eventually(self, group: Group, victim: Group) -> bool:
         if not victim.policy.preemptible:
             return False
         if (evictor := victim.cache.evictor) and not self._overrules(group, evictor):
@@ -55,7 +54,7 @@ class PriorityPolicy(SchedulingPolicy):
 
     def may_evict(self, group: Group, victim: Group) -> bool:
         is_safe = self._state.clock.now < self._state.safe_until(victim)
-        return not is_safe and self.could_evict(group, victim)
+        return not is_safe and self.may_evict_eventually(group, victim)
 
     def may_evict_any(self, group: Group) -> bool:
         state, priority = self._state, group.policy.priority
@@ -110,5 +109,5 @@ class PriorityPolicy(SchedulingPolicy):
 def price(state: ClusterState, victim: Group, level: tuple[int, int], priority: int = 0) -> Leaver:
     """The least work is the smallest. Then come fewer groups, lower ones, and later ones."""
     assert victim.status.placement
-    size, age = size_of(victim.cache.booking.held), state.clock.now - victim.status.placement.time
+    size, age = victim.cache.booking.work, state.clock.now - victim.status.placement.time
     return Leaver(victim, level, (size << 128) + (priority + 2**32 << 64) + int(age * 1000))

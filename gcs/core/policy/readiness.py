@@ -6,12 +6,13 @@ would keep leaving work that is nearly done for work that has just begun.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
-from gcs.core.placement import Candidate, NoFit, Undecided
-from gcs.core.placement.node import RELEASE, Footprint
+from gcs.core.placement import Candidate
+from gcs.core.placement.node import RELEASE, Footprint, NodeCapacity
 from gcs.core.policy.allowance import Allowance, Bound
+from gcs.core.policy.backfill import binding
 from gcs.core.policy.departures import Departures, cheapest_departures, make_room
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.slicing import Sliced, for_each
@@ -28,7 +29,10 @@ _AHEAD = 100
 """How much more a group counts if it goes before the waiting one."""
 _WEIGHED_PER_SLICE = 1000
 
-_EVICTABLE, _ENDING, _ENDLESS, _STALLED = range(4)
+_EVICTABLE, _ENDING, _ENDLESS, _SHARED, _STALLED = range(5)
+"""A level is whether the wait is contested, then one of these, and for `_ENDING` the time."""
+_SHARING = Readiness((False, _SHARED), ends_by=math.inf)
+"""An earlier group has reserved the same capacity, but does not keep this one out yet."""
 
 
 class Forecast:
@@ -39,11 +43,12 @@ class Forecast:
     ) -> None:
         self._state, self._policy, self._request = state, policy, request
         self._group, status = request.group, request.group.status
-        self._since = max(status.waiting_since, status.lapse_time)
+        self._since = status.starving_since
+        self._ahead: dict[Group, bool] = {}
         self._timeout = state.hold_timeout(request.group)
         self._stalled_before = status.lapse_time - self._timeout / 2
 
-    def soonest(self, *, behind_only: bool = False) -> Sliced[Departures | NoFit | Undecided]:
+    def soonest(self, *, behind_only: bool = False) -> Sliced[Departures | None]:
         """Find the placement that will be ready first, around what earlier groups have reserved.
 
         With `behind_only`, no group that goes before this one may be in its way.
@@ -56,10 +61,21 @@ class Forecast:
 
         yield from for_each(list(state.placed), weigh, _WEIGHED_PER_SLICE)
         leavers.sort(key=Leaver.order)
-        earlier = self._earlier(state.reservations.waiting.values())
-        reserved = [footprint for r in earlier for footprint in r.footprints.values()]
-        candidates = [c._replace(reserved=reserved) for c in self.within_quota()]
-        return (yield from cheapest_departures(state, candidates, leavers.__iter__))
+        best: tuple[Readiness, Departures] | None = None
+        for kept, sharing in self._ways_around(state.reservations.waiting.values()):
+            if sharing is _SHARING:
+                if best and not best[0].is_contested:
+                    break
+                leavers = [leaver for leaver in leavers if not leaver.level[0]]
+            reserved = [footprint for r in kept for footprint in r.footprints.values()]
+            for candidate in self.within_quota():
+                around = [candidate._replace(reserved=reserved)]
+                found = yield from cheapest_departures(state, around, leavers.__iter__)
+                if isinstance(found, Departures):
+                    readiness = Readiness.of([self.summarize(found.leavers), sharing])
+                    if not best or readiness.is_sooner_than(best[0]):
+                        best = readiness, found
+        return best and best[1]
 
     def within_quota(self) -> list[Candidate]:
         """The candidates that quota allows, once lower teammates have been evicted."""
@@ -111,17 +127,14 @@ class Forecast:
         state = self._state
         if not node.alive or node.closed:
             return None
-        earlier = self._earlier(state.reservations.waiting_on(node))
-        kept = [reservation.footprints[node] for reservation in earlier]
-        own = self._group.held_on(node) if whole else []
-        free = state.capacity.node(node.id).changed_by(own, RELEASE)
-        leavers = sorted(
-            filter(None, map(self._weigh, state.residents[node])),
-            key=lambda leaver: (not self._gives_way(leaver), leaver.level, leaver.cost),
-        )
-        residents = [(leaver, leaver.group.held_on(node)) for leaver in leavers]
-        made = make_room(free, residents, lambda after: after.less(kept).covers(footprint))
-        return made and (made[0], self.summarize(made[0]))
+        for earlier, sharing in self._ways_around(state.reservations.waiting_on(node)):
+            kept = [reservation.footprints[node] for reservation in earlier]
+            if (leavers := self._in_the_way(node, footprint, kept, whole)) is not None:
+                readiness = Readiness.of([sharing, *map(self._readiness, leavers)])
+                return (
+                    None if sharing is _SHARING and readiness.is_contested else (leavers, readiness)
+                )
+        return None
 
     def blockers(self, reservation: WaitReservation) -> list[Leaver]:
         """Who is on the group's reserved nodes, in its way; nobody, if those are of no use."""
@@ -138,6 +151,37 @@ class Forecast:
         """How soon some groups will all have left."""
         return Readiness.of(map(self._readiness, blockers))
 
+    def _ways_around(
+        self, among: Collection[WaitReservation]
+    ) -> Iterator[tuple[list[WaitReservation], Readiness]]:
+        """Keep off all earlier reservations, or else only those which keep it out.
+
+        The second way is worth taking only where no earlier group is in its way.
+        """
+        yield (earlier := self._earlier(among)), Readiness()
+        if len(firm := list(binding(self._state, self._policy, self._request, earlier))) < len(
+            earlier
+        ):
+            yield firm, _SHARING
+
+    def _in_the_way(
+        self, node: NodeInfo, footprint: Footprint, kept: list[Footprint], whole: bool
+    ) -> list[Leaver] | None:
+        def is_enough(capacity: NodeCapacity) -> bool:
+            return (capacity.less(kept) if kept else capacity).covers(footprint)
+
+        state = self._state
+        if not is_enough(state.capacity.node(node.id, empty=True)):
+            return None
+        own = self._group.held_on(node) if whole else []
+        free = state.capacity.node(node.id).changed_by(own, RELEASE)
+        leavers = sorted(
+            filter(None, map(self._weigh, state.residents[node])),
+            key=lambda leaver: (not self._gives_way(leaver), leaver.level, leaver.cost),
+        )
+        made = make_room(free, [(x, x.group.held_on(node)) for x in leavers], is_enough)
+        return made[0] if made else None
+
     def _readiness(self, blocker: Leaver) -> Readiness:
         state, other = self._state, blocker.group
         exclusive, end = self._gives_way(blocker), other.expires_at(state.clock.now)
@@ -151,7 +195,7 @@ class Forecast:
         policy, placement = self._policy, other.status.placement
         if other is self._group or placement is None or other.cache.lost_node:
             return None
-        if policy.could_evict(self._group, other):
+        if policy.may_evict_eventually(self._group, other):
             return Leaver(other, (False, _EVICTABLE), 1)
         is_ahead = self._is_ahead(other)
         began, now = other.status.held_since, self._state.clock.now
@@ -177,4 +221,7 @@ class Forecast:
         return [reservation for reservation in among if self._is_ahead(reservation.group)]
 
     def _is_ahead(self, other: Group) -> bool:
-        return self._policy.precedes(self._policy.position(other), self._request.position)
+        if (is_ahead := self._ahead.get(other)) is None:
+            position = self._policy.position(other)
+            is_ahead = self._ahead[other] = self._policy.precedes(position, self._request.position)
+        return is_ahead

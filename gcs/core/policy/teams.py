@@ -103,9 +103,9 @@ class TeamPolicy(PriorityPolicy):
             and reclaim.spares_guarantees(self._accounts, group, others)
         )
 
-    def could_evict(self, group: Group, victim: Group) -> bool:
+    def may_evict_eventually(self, group: Group, victim: Group) -> bool:
         if self._are_teammates(group, victim):
-            return super().could_evict(group, victim)
+            return super().may_evict_eventually(group, victim)
         is_lent = backfill.has_borrowed(self._state, victim, group)
         return is_lent and reclaim.is_borrower(self._accounts, group, victim)
 

@@ -48,7 +48,7 @@ def request_of(
     return PendingRequest(group, kind, position, allowed, fixed, ready, moving, reserving, version)
 
 
-def change_times(state: ClusterState, request: PendingRequest) -> Iterator[float]:
+def next_changes(state: ClusterState, request: PendingRequest) -> Iterator[float]:
     """The times at which a request may change with no event."""
     group = request.group
     for index in range(1, len(group.options)):

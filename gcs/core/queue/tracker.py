@@ -14,11 +14,9 @@ from gcs.core.state.candidates import candidates_of
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, RequestKind, ReservedSlots
 from gcs.core.state.node import NodeInfo
-from gcs.core.state.reservations import Readiness
+from gcs.core.state.reservations import Readiness, WaitReservation
 
 _SHAPES_COMPARED = 4
-_WORTH_MOVING = 0.9
-"""A reservation moves only to where it costs less than this share of what it does now."""
 
 
 def may_reserve(request: PendingRequest) -> bool:
@@ -26,7 +24,7 @@ def may_reserve(request: PendingRequest) -> bool:
     return request.kind is not RequestKind.UPGRADE and not request.moving
 
 
-class Tracker:
+class ReservationTracker:
     """Keeps the `Readiness` of a reservation true."""
 
     def __init__(self, state: ClusterState, policy: SchedulingPolicy, group: Group) -> None:
@@ -52,7 +50,7 @@ class Tracker:
         present = present if present and present.nodes and not self.is_outdated() else None
         judged = plan and plan.leavers and self._judge(plan.candidate, plan.slots)
         if plan and judged:
-            if not present or _is_sooner(Readiness.of(judged.values()), present.readiness):
+            if not present or Readiness.of(judged.values()).is_sooner_than(present.readiness):
                 self._move(plan.candidate, plan.slots, judged)
         elif not present:
             transitions.drop_reservation(state, group)
@@ -96,13 +94,13 @@ class Tracker:
             else:
                 self.needs_plan = True
         elif node.usable:
-            for worst in self._worst:
+            self.could_improve |= bool(self._worst) and len(request.allowed) > 1
+            for worst in self._worst if self._may_move_to(node, reservation) else ():
                 judged = forecast.on_node(node, reservation.footprints[worst], whole)
-                is_better = judged and _is_sooner(judged[1], self._by_node[worst])
-                if judged and is_better and self._swap(worst, node, judged[1]):
-                    return
-                self.could_improve |= bool(is_better)
-            self.could_improve |= len(request.allowed) > 1 and reservation.readiness.is_contested
+                if judged and judged[1].is_sooner_than(self._by_node[worst]):
+                    if self._swap(worst, node, judged[1]):
+                        return
+                    self.could_improve = True
 
     def is_outdated(self) -> bool:
         """Whether quota no longer allows its nodes, or no longer holds back one that has none."""
@@ -167,6 +165,16 @@ class Tracker:
             by_node[node] = judged[1]
         return by_node
 
+    def _may_move_to(self, node: NodeInfo, reservation: WaitReservation) -> bool:
+        """Equals leave each other's nodes alone until those are ready, or one move would set off
+        another all down the queue."""
+        state, group = self._state, self._group
+        others = [r.group for r in state.reservations.waiting_on(node)]
+        if all(self._policy.outranks(group, other) for other in others):
+            return True
+        free = state.capacity.node(node.id)
+        return any(free.covers(reservation.footprints[worst]) for worst in self._worst)
+
     def _swap(self, old: NodeInfo, new: NodeInfo, readiness: Readiness) -> bool:
         """Put one node in another's place, if the option's selectors and strategies allow that."""
         candidate, reserved = self._candidate, self._group.status.reservation
@@ -204,23 +212,19 @@ class Tracker:
         shapes = {
             reservation.footprints[node][1:]: node
             for node in sorted(by_node, key=lambda node: by_node[node][:2])
-            if by_node[node].cost
+            if by_node[node].level
         }
         self._worst = list(shapes.values())[-_SHAPES_COMPARED:]
         if (by_node or others) and (self._nearest is None or readiness[:2] < self._nearest):
             if self._nearest is not None:
                 transitions.note_progress(state, group)
             self._nearest = readiness[:2]
-        if readiness.admits_more_than(before):
+        if readiness.admits_more_than(before) or readiness.exclusive > before.exclusive:
             state.offer(reservation.nodes)
             if state.accounts.with_quota:
                 transitions.note_rebooked(state, group)
         if readiness.ends_by != before.ends_by:
             state.enqueue(group)
-
-
-def _is_sooner(new: Readiness, old: Readiness) -> bool:
-    return new.level < old.level or (new.level == old.level and new.cost < old.cost * _WORTH_MOVING)
 
 
 def _is_for(reserved: ReservedSlots, candidate: Candidate) -> bool:

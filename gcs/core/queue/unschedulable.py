@@ -110,7 +110,8 @@ class Unschedulable:
         policy = request.group.policy
         if request.overdue or self._policy.may_reclaim(request.group):
             return self._evicting
-        return self._borrowing if policy.preemptible or policy.time_limit else self._plain
+        may_use_reserved = policy.preemptible or policy.time_limit or request.group.nodes
+        return self._borrowing if may_use_reserved else self._plain
 
     def _homes(self, group: Group) -> tuple[NodeInfo, ...]:
         reservation = self._state.reservations.of(group)
@@ -141,7 +142,7 @@ class Unschedulable:
             return None
         capacity = self._state.capacity.node(node.id).changed_by(freed, RELEASE)
         if request and not borrows and (waiting := self._state.reservations.waiting_on(node)):
-            binds = binding(self._policy, request, waiting)
+            binds = binding(self._state, self._policy, request, waiting)
             capacity = capacity.less(reservation.footprints[node] for reservation in binds)
         return capacity.room()
 

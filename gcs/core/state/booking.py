@@ -27,6 +27,13 @@ class Booking(NamedTuple):
     """The more of what it holds, and of what it will hold after its planned move."""
     leaving: bool = False
     """It is being evicted."""
+    stopping: bool = False
+    """It has had notice of a pause or of its time limit."""
+
+    @property
+    def work(self) -> int:
+        """The size of the work that evicting it would stop."""
+        return 0 if self.stopping else size_of(self.held)
 
 
 UNBOOKED = Booking()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gcs.core.placement import Candidate
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, RequestKind
+from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import Held
 
 
@@ -41,6 +42,16 @@ def replaced_for(group: Group, candidate: Candidate) -> list[int]:
     """The indexes of the bundles that a group would give up for a candidate."""
     slots, kept = group.status.placement.slots if group.status.placement else (), candidate.fixed
     return [index for index, slot in enumerate(slots) if slot and not (kept and kept[index])]
+
+
+def could_use(state: ClusterState, request: PendingRequest, nodes: Iterable[NodeInfo]) -> bool:
+    """Whether one of some nodes, were it empty, would hold a bundle that a request may ask for."""
+    group, placement = request.group, request.group.status.placement
+    options = [group.options[index] for index in request.allowed]
+    options += [placement.option] if placement and request.fixed else []
+    kinds = {bundle for option in options for bundle in option.bundles}
+    empty = (state.capacity.node(node.id, empty=True) for node in nodes if node.alive)
+    return any(node.holds(bundle) for node in empty for bundle in kinds)
 
 
 def _reserved(state: ClusterState, group: Group) -> Held:

@@ -137,6 +137,11 @@ class GroupStatus:
     held_seconds: float = 0.0
     held_since: float = 0.0
 
+    @property
+    def starving_since(self) -> float:
+        """When it began to wait, or its last reservation lapsed."""
+        return max(self.waiting_since, self.lapse_time)
+
 
 @dataclass(slots=True)
 class GroupCache:

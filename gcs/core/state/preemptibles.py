@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from gcs.core.state.booking import Booking, size_of
+from gcs.core.state.booking import Booking
 from gcs.core.state.group import Group
 
 
@@ -16,7 +16,7 @@ class Preemptibles:
 
     def book(self, group: Group, booking: Booking, sign: int) -> None:
         """List a group, or undo that."""
-        priority, size = group.policy.priority, size_of(booking.held)
+        priority, size = group.policy.priority, booking.work
         if priority not in self.by_priority:
             self.by_priority[priority], self._held[priority] = {}, Counter()
         by_size, held = self.by_priority[priority], self._held[priority]

@@ -15,6 +15,8 @@ from gcs_common.model import limits
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import Bundle
 
+_WORTH_MOVING = 0.9
+
 
 class Readiness(NamedTuple):
     """How soon the groups that are in a waiting group's way will have left."""
@@ -43,6 +45,11 @@ class Readiness(NamedTuple):
     def is_contested(self) -> bool:
         """Whether it waits for an earlier group, or for one that has stalled it before."""
         return bool(self.level and self.level[0])
+
+    def is_sooner_than(self, other: "Readiness") -> bool:
+        """Whether this is better by enough to move a reservation for it."""
+        is_cheaper = self.cost < other.cost * _WORTH_MOVING
+        return self.level < other.level or (self.level == other.level and is_cheaper)
 
     def admits_more_than(self, other: "Readiness") -> bool:
         """Whether some group may use the reserved capacity under this, and not under another."""

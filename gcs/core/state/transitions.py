@@ -299,6 +299,7 @@ def give_notice(state: ClusterState, group: Group, reason: Reason) -> None:
         notice_id=status.last_notice_id, reason=reason, deadline=deadline, start_time=start
     )
     if status.notice != old:
+        _note_stopping(state, group)
         _send(state, group, group.nodes)
         save(state, group)
 
@@ -307,6 +308,7 @@ def withdraw_notice(state: ClusterState, group: Group) -> None:
     """Let a group's work go on, if it was asked to stop."""
     if group.status.notice:
         group.status.notice = group.cache.still_running = None
+        _note_stopping(state, group)
         _send(state, group, group.nodes)
         save(state, group)
 
@@ -326,13 +328,17 @@ def reserve(
     wanted = [(bundles[index], slot) for index, slot in slots.items()]
     whole = Candidate(option_index, group.options[option_index])
     charge = charge_of(wanted, state.nodes) if slots else least_charge(whole)
-    drop_reservation(state, group)
-    reservation = WaitReservation(
-        group, {state.nodes[need.node_id]: need for need in footprints(wanted)}, charge
-    )
-    state.reservations.add(group, reservation)
+    new = {state.nodes[need.node_id]: need for need in footprints(wanted)}
+    old = state.reservations.waiting.get(group)
+    state.reservations.drop(group)
+    state.reservations.add(group, reservation := WaitReservation(group, new, charge))
     group.status.reservation = ReservedSlots(option_index, slots, progress_time)
-    state.offer(reservation.nodes)
+    before = old.footprints if old else {}
+    state.offer(node for node in before | new if before.get(node) != new.get(node))
+    if old:
+        reservation.readiness = old.readiness
+        if old.charge != charge:
+            _note_quota_opened(state, group)
     _reservation_changed(state, group)
 
 
@@ -348,9 +354,7 @@ def drop_reservation(state: ClusterState, group: Group) -> None:
     if group.status.reservation:
         group.status.reservation = None
         state.offer(state.reservations.drop(group))
-        if state.accounts.with_quota:
-            state.accounts.has_opened = True
-            note_rebooked(state, group)
+        _note_quota_opened(state, group)
         _reservation_changed(state, group)
 
 
@@ -403,6 +407,12 @@ def _reservation_changed(state: ClusterState, group: Group) -> None:
     group.cache.encoded_demand = None
     state.unstored_changes += 1
     _changed(state, group)
+
+
+def _note_quota_opened(state: ClusterState, group: Group) -> None:
+    if state.accounts.with_quota:
+        state.accounts.has_opened = True
+        note_rebooked(state, group)
 
 
 def _note_taken(state: ClusterState, nodes: Iterable[NodeInfo]) -> None:
@@ -463,7 +473,8 @@ def _rebook(state: ClusterState, group: Group) -> None:
         after = Counter(dict(held)) + Counter(dict(charge_of(added, state.nodes)))
         after -= Counter(dict(charge_of(group.held(group.replaced_by(proposal)), state.nodes)))
         committed = tuple((after | Counter(dict(held))).items())
-    new = Booking(held, committed, group.cache.evictor is not None) if committed else UNBOOKED
+    leaving = group.cache.evictor is not None
+    new = Booking(held, committed, leaving, _is_stopping(group)) if committed else UNBOOKED
     group.cache.booking = new
     for booking, sign in ((old, -1), (new, 1)):
         if booking.committed:
@@ -472,6 +483,16 @@ def _rebook(state: ClusterState, group: Group) -> None:
         state.changes.owners[group.spec.namespace, group.spec.owner] = None
     if accounts.with_quota:
         note_rebooked(state, group, made_room=bool(old.committed))
+
+
+def _is_stopping(group: Group) -> bool:
+    notice = group.status.notice
+    return notice is not None and notice.reason in (Notice.PAUSE, Notice.TIME_LIMIT)
+
+
+def _note_stopping(state: ClusterState, group: Group) -> None:
+    if _is_stopping(group) != group.cache.booking.stopping:
+        _rebook(state, group)
 
 
 def note_rebooked(state: ClusterState, group: Group, *, made_room: bool = True) -> None:

@@ -1,22 +1,23 @@
 """Says where a group stands, and says no more than its searches have established."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from gcs.core.placement import Candidate, NoFit
-from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.preemption import preempt
 from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.requests import allowed_at, overdue_at
 from gcs.core.queue.tracker import may_reserve
-from gcs.core.slicing import SLICE, Budget
+from gcs.core.slicing import SLICE, UNFINISHED, Budget
 from gcs.core.state.candidates import whole_options
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
+from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import Phase
+from gcs.core.views.latest_start import latest_start
 from gcs.core.views.quota import quota_reasons
 from gcs.core.views.verdicts import judge
 from gcs_protos.v1.explanation_pb2 import Explanation, OptionExplanation
@@ -97,16 +98,15 @@ class Explainer:
         outcome = Budget(_EVICTION_SLICES * SLICE).run(search)
         if isinstance(outcome, Proposal):
             self._tell_in_the_way([*outcome.victims, *outcome.overruled])
-            how = f"by evicting {self._list(outcome.victims)}"
-            how = how if outcome.victims else f"in place of {self._list(outcome.overruled)}"
-            return [f"It would take {self._name(outcome.option_index)} {how}."]
+            how = "by evicting" if outcome.victims else "in place of"
+            whom = self._list(outcome.victims or outcome.overruled)
+            return [f"It would take {self._name(outcome.option_index)} {how} {whom}."]
         if not isinstance(outcome, NoFit):
             return ["It is undecided: nothing fits now, and the search for victims was cut short."]
         if later := [option for option in self._told.options if option.verdict == _FITS_NOW]:
             first = min(later, key=lambda option: option.allowed_in)
-            return [
-                f"It would take {self._name(first.option_index)} in {_duration(first.allowed_in)}."
-            ]
+            wait, option = _duration(first.allowed_in), self._name(first.option_index)
+            return [f"It would hold out for {wait}, and then take {option} if that still fits."]
         return [f"It would wait: {self._why_waiting()}.", *self._describe_wait()]
 
     def _tell_place(self) -> None:
@@ -231,41 +231,45 @@ class Explainer:
         state, group, told, sentences = self._state, self._group, self._told, []
         if not (group.cache.request and may_reserve(self._request)) or group.cache.lost_node:
             return []
-        forecast, usable = Forecast(state, self._policy, self._request), True
+        forecast = Forecast(state, self._policy, self._request)
         if reservation := state.reservations.waiting.get(group):
             told.reserved_node_ids.extend(node.id for node in reservation.nodes)
             kept_off = "later groups" if reservation.readiness.exclusive else "lower priorities"
             nodes = _count(len(reservation.nodes), "node") if reservation.nodes else "quota"
             sentences.append(f"It has a reservation on {nodes}, which keeps out {kept_off}.")
-            blockers = forecast.blockers(reservation)
-            usable = all(node.usable for node in reservation.nodes)
-        else:
-            blockers = self._forecast(forecast)
-        if blockers:
-            self._tell_in_the_way(in_the_way := [blocker.group for blocker in blockers])
-            are = "is" if len(blockers) == 1 else "are"
-            told.notes.append(f"In its way {are} {self._list(in_the_way)}.")
-            readiness = forecast.summarize(blockers)
-            if usable and readiness.ends_by < math.inf:
-                told.latest_start_in = max(0, readiness.ends_by - self._now) + readiness.notice
-                within = _duration(told.latest_start_in)
-                told.notes.append(
-                    f"Unless others are placed there first, it starts within {within}."
-                )
+            self._tell_blockers(forecast, forecast.blockers(reservation), reservation.nodes)
+        elif self._may_forecast():
+            plan = Budget(_FORECAST_SLICES * SLICE).run(forecast.soonest())
+            if plan and plan is not UNFINISHED:
+                planned = {state.nodes[slot.node_id] for slot in plan.slots.values()}
+                self._tell_blockers(forecast, plan.leavers, planned)
         if lapses := group.status.lapsed_reservations:
             sentences.append(f"It is stuck: {_count(lapses, 'reservation')} made no progress.")
         return sentences
 
-    def _forecast(self, forecast: Forecast) -> list[Leaver]:
-        """Who would be in the way of a reservation, for a group that has none yet."""
-        options = (self._told.options[index] for index in self._request.allowed)
-        if (
-            any(o.verdict == _FITS_NOW for o in options)
-            or len(self._state.placed) > _FORECAST_GROUPS
-        ):
-            return []
-        outcome = Budget(_FORECAST_SLICES * SLICE).run(forecast.soonest())
-        return outcome.leavers if isinstance(outcome, Departures) else []
+    def _may_forecast(self) -> bool:
+        fits = any(self._told.options[i].verdict == _FITS_NOW for i in self._request.allowed)
+        return not fits and len(self._state.placed) <= _FORECAST_GROUPS
+
+    def _tell_blockers(
+        self, forecast: Forecast, blockers: list[Leaver], nodes: Collection[NodeInfo]
+    ) -> None:
+        if not blockers:
+            return
+        state, policy, told = self._state, self._policy, self._told
+        self._tell_in_the_way(groups := [blocker.group for blocker in blockers])
+        told.notes.append(f"In its way {'is' if len(groups) == 1 else 'are'} {self._list(groups)}.")
+        safe = [state.safe_until(g) for g in groups if policy.may_evict_eventually(self._group, g)]
+        if (wait := max(safe, default=0) - self._now) > 0:
+            told.notes.append(f"Its victims are safe for another {_duration(wait)} (min_runtime).")
+        readiness = forecast.summarize(blockers)
+        start = latest_start(
+            state, policy, self._queue, self._request, nodes, readiness, len(blockers)
+        )
+        if start is not None:
+            told.latest_start_in = max(0, start - self._now)
+            within = _duration(told.latest_start_in)
+            told.notes.append(f"Unless others are placed there first, it starts within {within}.")
 
     def _name(self, index: int) -> str:
         name = self._group.options[index].name

@@ -8,14 +8,14 @@ earlier group is in its way, so that those which wait for older work cannot use 
 import math
 from itertools import islice
 
-from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
-from gcs.core.queue.tracker import Tracker, may_reserve
+from gcs.core.queue.tracker import ReservationTracker, may_reserve
 from gcs.core.slicing import UNFINISHED, Budget, Sliced
 from gcs.core.state import transitions
 from gcs.core.state.accounts import Account
+from gcs.core.state.candidates import could_use
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, Position
 from gcs.core.state.node import NodeInfo
@@ -28,14 +28,14 @@ _REST = 0.03
 """Seconds of rest for each slice of planning, so that it takes a tenth of the time at most."""
 
 
-class Starvation:
+class Reserver:
     """Looks over the queue now and then, and has each group that is due reserve at its attempt."""
 
     def __init__(
         self, state: ClusterState, policy: SchedulingPolicy, queue: SchedulingQueue
     ) -> None:
         self._state, self._policy, self._queue = state, policy, queue
-        self.trackers: dict[Group, Tracker] = {}
+        self.trackers: dict[Group, ReservationTracker] = {}
         self._version = 1
         """Grows with each change that could help a group for which no reservation was found."""
         self._usability_changes = 0
@@ -72,8 +72,8 @@ class Starvation:
         while (plan := Budget().run(planning, slices=1)) is UNFINISHED:
             self._rest_until = max(self._rest_until, state.clock.now) + _REST
             yield
-        tracker = self.trackers.get(group) or Tracker(state, self._policy, group)
-        if tracker.adopt(plan if isinstance(plan, Departures) else None):
+        tracker = self.trackers.get(group) or ReservationTracker(state, self._policy, group)
+        if tracker.adopt(plan):
             self.trackers[group] = tracker
             self._drop_excess()
 
@@ -81,7 +81,7 @@ class Starvation:
         """Bring a group's reservation up to date. Returns when it would lapse."""
         tracker = self.trackers.get(group)
         if tracker is None and group.status.reservation:  # It was stored by an earlier daemon.
-            tracker = self.trackers[group] = Tracker(self._state, self._policy, group)
+            tracker = self.trackers[group] = ReservationTracker(self._state, self._policy, group)
         lapses_at = tracker.reconcile() if tracker else math.inf
         if tracker and not group.status.reservation:
             del self.trackers[group]
@@ -165,7 +165,7 @@ class Starvation:
         when = max(not_before, self._rest_until, clock.now)
         when = when if promptly else max(when, self._next_routine, clock.now + _REST)
         if when < clock.due(self):
-            clock.set(self, when, Starvation._round)
+            clock.set(self, when, Reserver._round)
 
     def _could_starve(self, request: PendingRequest) -> bool:
         """One that asks for the least that anyone does can use whatever a later group could."""
@@ -176,20 +176,17 @@ class Starvation:
         return may_reserve(request) and not is_least
 
     def _starving_at(self, group: Group) -> float:
-        since = max(group.status.waiting_since, group.status.lapse_time)
-        return since + self._state.settings.starvation_after
+        return group.status.starving_since + self._state.settings.starvation_after
 
     def _was_overtaken(self, request: PendingRequest) -> bool:
         """Whether a later group has been placed, during its wait, on a node that it could use."""
         state, policy, group = self._state, self._policy, request.group
-        kinds = {bundle for index in request.allowed for bundle in group.options[index].bundles}
         for other in islice(reversed(state.placed), _OVERTAKERS):
             if other.status.placement and other.status.placement.time < group.status.waiting_since:
                 break
-            if policy.precedes(request.position, policy.position(other)):
-                nodes = (state.capacity.node(n.id, empty=True) for n in other.nodes if n.alive)
-                if request.fixed or any(node.holds(bundle) for node in nodes for bundle in kinds):
-                    return True
+            is_later = policy.precedes(request.position, policy.position(other))
+            if is_later and could_use(state, request, other.nodes):
+                return True
         return False
 
     def _drop_excess(self) -> None:

@@ -8,6 +8,7 @@ would keep leaving work that is nearly done for work that has just begun.
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import RELEASE, Footprint, NodeCapacity
@@ -16,7 +17,7 @@ from gcs.core.policy.backfill import binding
 from gcs.core.policy.departures import Departures, cheapest_departures, make_room
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.slicing import Sliced, for_each
-from gcs.core.state.candidates import candidates_of, replaced_for
+from gcs.core.state.candidates import candidates_of, could_hold, replaced_for
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest
 from gcs.core.state.node import NodeInfo
@@ -28,6 +29,8 @@ _AGE = 6 * 3600.0
 _AHEAD = 100
 """How much more a group counts if it goes before the waiting one."""
 _WEIGHED_PER_SLICE = 1000
+_SHORTLIST = 32
+"""Among more groups than that, these many spare nodes are looked at first."""
 
 _EVICTABLE, _ENDING, _ENDLESS, _SHARED, _STALLED = range(5)
 """A level is whether the wait is contested, then one of these, and for `_ENDING` the time."""
@@ -53,29 +56,13 @@ class Forecast:
 
         With `behind_only`, no group that goes before this one may be in its way.
         """
-        state, leavers = self._state, list[Leaver]()
-
-        def weigh(other: Group) -> None:
-            if not (behind_only and self._is_ahead(other)) and (leaver := self._weigh(other)):
-                leavers.append(leaver)
-
-        yield from for_each(list(state.placed), weigh, _WEIGHED_PER_SLICE)
-        leavers.sort(key=Leaver.order)
-        best: tuple[Readiness, Departures] | None = None
-        for kept, sharing in self._ways_around(state.reservations.waiting.values()):
-            if sharing is _SHARING:
-                if best and not best[0].is_contested:
-                    break
-                leavers = [leaver for leaver in leavers if not leaver.level[0]]
-            reserved = [footprint for r in kept for footprint in r.footprints.values()]
-            for candidate in self.within_quota():
-                around = [candidate._replace(reserved=reserved)]
-                found = yield from cheapest_departures(state, around, leavers.__iter__)
-                if isinstance(found, Departures):
-                    readiness = Readiness.of([self.summarize(found.leavers), sharing])
-                    if not best or readiness.is_sooner_than(best[0]):
-                        best = readiness, found
-        return best and best[1]
+        state = self._state
+        if len(state.placed) > _WEIGHED_PER_SLICE:
+            found = yield from self._soonest_among(self._on_emptiest_nodes(), behind_only)
+            if found and not found[0].is_contested:
+                return found[1]
+        found = yield from self._soonest_among(list(state.placed), behind_only)
+        return found and found[1]
 
     def within_quota(self) -> list[Candidate]:
         """The candidates that quota allows, once lower teammates have been evicted."""
@@ -150,6 +137,46 @@ class Forecast:
     def summarize(self, blockers: list[Leaver]) -> Readiness:
         """How soon some groups will all have left."""
         return Readiness.of(map(self._readiness, blockers))
+
+    def _soonest_among(
+        self, groups: list[Group], behind_only: bool
+    ) -> Sliced[tuple[Readiness, Departures] | None]:
+        state, leavers = self._state, list[Leaver]()
+
+        def weigh(other: Group) -> None:
+            if not (behind_only and self._is_ahead(other)) and (leaver := self._weigh(other)):
+                leavers.append(leaver)
+
+        yield from for_each(groups, weigh, _WEIGHED_PER_SLICE)
+        leavers.sort(key=Leaver.order)
+        best: tuple[Readiness, Departures] | None = None
+        for kept, sharing in self._ways_around(state.reservations.waiting.values()):
+            if sharing is _SHARING:
+                if best and not best[0].is_contested:
+                    break
+                leavers = [leaver for leaver in leavers if not leaver.level[0]]
+            reserved = [footprint for r in kept for footprint in r.footprints.values()]
+            for candidate in self.within_quota():
+                around = [candidate._replace(reserved=reserved)]
+                found = yield from cheapest_departures(state, around, leavers.__iter__)
+                if isinstance(found, Departures):
+                    readiness = Readiness.of([self.summarize(found.leavers), sharing])
+                    if not best or readiness.is_sooner_than(best[0]):
+                        best = readiness, found
+        return best
+
+    def _on_emptiest_nodes(self) -> list[Group]:
+        """The groups on the nodes that have the fewest, of those that suit each option."""
+        state, groups = self._state, dict[Group, None]()
+        unreserved = [node for node in state.residents if not state.reservations.waiting_on(node)]
+        unreserved.sort(key=lambda node: len(state.residents[node]))
+        for candidate in candidates_of(state, self._request):
+            bundles = candidate.missing()
+            kinds = set(bundles)
+            suited = (node for node in unreserved if could_hold(state, node, kinds))
+            for node in islice(suited, _SHORTLIST + 2 * len(bundles)):
+                groups |= state.residents[node]
+        return list(groups)
 
     def _ways_around(
         self, among: Collection[WaitReservation]

@@ -7,6 +7,7 @@ from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, RequestKind
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import Held
+from gcs_common.model.requirements import Bundle
 
 
 def candidates_of(state: ClusterState, request: PendingRequest) -> list[Candidate]:
@@ -50,8 +51,12 @@ def could_use(state: ClusterState, request: PendingRequest, nodes: Iterable[Node
     options = [group.options[index] for index in request.allowed]
     options += [placement.option] if placement and request.fixed else []
     kinds = {bundle for option in options for bundle in option.bundles}
-    empty = (state.capacity.node(node.id, empty=True) for node in nodes if node.alive)
-    return any(node.holds(bundle) for node in empty for bundle in kinds)
+    return any(could_hold(state, node, kinds) for node in nodes)
+
+
+def could_hold(state: ClusterState, node: NodeInfo, bundles: Iterable[Bundle]) -> bool:
+    """Whether a node, were it empty, would hold one of some bundles."""
+    return node.alive and any(map(state.capacity.node(node.id, empty=True).holds, bundles))
 
 
 def _reserved(state: ClusterState, group: Group) -> Held:

@@ -61,7 +61,9 @@ class TeamPolicy(PriorityPolicy):
         if not (self._accounts.with_quota and (account := self._account(group)).guarantee):
             return False
         if (request := group.cache.request) is None or request.kind is RequestKind.UPGRADE:
-            return account.covers(group.cache.booking.held, account.staying)
+            if (held := group.cache.booking.held) not in account.owed:
+                account.owed[held] = account.covers(held, account.staying)
+            return account.owed[held]
         key = group if group.cache.booking.committed else (group.options, request.allowed)
         if group.status.placement or (owed := account.owed.get(key)) is None:
             owed = account.owed[key] = any(

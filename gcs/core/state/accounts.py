@@ -40,9 +40,15 @@ class Account:
         """What is held, less what is being evicted."""
         self.owed: dict[object, bool] = {}
         """Which requests are within its guarantee, as long as nothing here changes."""
+        self.share, self.share_time = (0.0, 0.0), math.nan
         self.preemptibles = Preemptibles()
         self._recent: dict[str, float] = {}
         self._recent_time = now
+
+    def invalidate(self) -> None:
+        """Forget what was worked out from its amounts."""
+        self.owed.clear()
+        self.share_time = math.nan
 
     def held(self) -> Tally:
         """What its groups hold."""
@@ -62,6 +68,7 @@ class Account:
     def remember(self, recent: Mapping[str, float]) -> None:
         """Take the recent use that was stored."""
         self._recent = dict(recent)
+        self.invalidate()
 
     def unused(self, used: Mapping[str, int]) -> dict[str, int]:
         """What is left of its guarantee. For GPU, that is the part which is for no one model."""
@@ -122,11 +129,14 @@ class Accounts:
 
     def share(self, account: Account, now: float) -> tuple[float, float]:
         """A team's largest share of any resource, over its weight: of late, and at this moment."""
-        recent, present = (
-            max((used[key] / n for key, n in self._totals if key in used), default=0)
-            for used in (account.recent(now), account.committed)
-        )
-        return recent * _DECAY / account.quota.weight, present / account.quota.weight
+        if account.share_time != now:
+            recent, present = (
+                max((used[key] / n for key, n in self._totals if key in used), default=0)
+                for used in (account.recent(now), account.committed)
+            )
+            weight, account.share_time = account.quota.weight, now
+            account.share = recent * _DECAY / weight, present / weight
+        return account.share
 
     def left_to(self, account: Account, *, alone: bool = False) -> dict[str, int]:
         """What the other teams have not spoken for; or with `alone`, are not guaranteed."""
@@ -176,7 +186,7 @@ class Accounts:
         for account, guarantee in asked.items():
             shrunk = {key: units * room[key] // parts[key] for key, units in guarantee.items()}
             account.guarantee = _with_total(shrunk)
-            account.owed.clear()
+            account.invalidate()
         self.guaranteed, self.has_generic = Counter(_with_total(parts)), parts[GPU] > 0
         self.open = {
             key: self.capacity[key]
@@ -187,7 +197,7 @@ class Accounts:
     def _book_against_quota(
         self, account: Account, group: Group, booking: Booking, sign: int
     ) -> None:
-        account.owed.clear()
+        account.invalidate()
         _add(account.committed, booking.committed, sign)
         if account.quota.owner_limit:
             _add(account.committed_by[group.spec.owner], booking.committed, sign)

@@ -51,6 +51,7 @@ SECTIONS = {
         "watch": ("watch", "Print each change to groups as it happens."),
         "nodes": ("nodes", "List nodes, or show one."),
         "demand": ("demand", "List what is waiting, in the order of the queue."),
+        "usage": ("usage", "Show the resource-hours that teams and their members have used."),
     },
     "Look after a cluster": {
         "backup": ("backup", "Copy a running cluster's state to a file."),
@@ -61,6 +62,7 @@ SECTIONS = {
         "drain": ("drain", "Move groups off a node, and place no more there."),
         "undrain": ("drain", "Take a drained node back into use."),
         "env": ("env", "Print the variables with which programs reach the local daemon."),
+        "quota": ("quota", "Set and show what each team is guaranteed and may hold."),
         "ray": ("ray", "Place groups on a Ray cluster."),
         "slurm-notice": ("slurm:slurm_notice", "Wait until this Slurm job is about to end."),
         "token": ("token", "Create, list and revoke tokens."),

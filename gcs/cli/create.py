@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -70,7 +71,7 @@ def _apply(client: Client, specs: Sequence[PlacementGroupSpec]) -> list[tuple[Re
                 existing[name] = record
     for spec in specs:
         if spec.name in existing:
-            _check_same(spec, existing[spec.name])
+            _check_same(client, spec, existing[spec.name])
     missing = [spec for spec in specs if spec.name not in existing]
     created = iter(client.api.create_groups(missing).result() if missing else ())
     return [
@@ -79,8 +80,13 @@ def _apply(client: Client, specs: Sequence[PlacementGroupSpec]) -> list[tuple[Re
     ]
 
 
-def _check_same(spec: PlacementGroupSpec, record: Record) -> None:
+def _check_same(client: Client, spec: PlacementGroupSpec, record: Record) -> None:
     wanted, present = parse_requirements(spec), parse_requirements(record)
+    if present.policy.time_limit and not wanted.policy.time_limit:
+        # A group that asks for no time limit gets its team's longest.
+        teams = [team for team in client.quotas() if team.namespace == record.namespace]
+        if any(team.quota.max_time_limit == present.policy.time_limit for team in teams):
+            present = replace(present, policy=present.policy._replace(time_limit=None))
     if record.lease_id:
         difference = "belongs to a running client"
     elif wanted.policy != present.policy:

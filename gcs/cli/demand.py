@@ -70,13 +70,23 @@ def _reservation(request: GangResourceRequest) -> Colored:
 
 def _needs(request: GangResourceRequest) -> Iterator[str]:
     indexes: Sequence[int] = range(len(request.options))
+    allowed = request.allowed_options
     if request.kind != GangResourceRequest.NEW:
-        indexes = request.allowed_options
+        indexes = allowed
     if request.HasField("missing"):
-        yield f"lost: {shapes.option(request.missing.option)}"
+        refused = request.active_option_index not in allowed
+        yield f"lost: {shapes.option(request.missing.option)}{', over quota' * refused}"
         indexes = indexes if request.may_move else ()
     for index in indexes[:_OPTIONS_SHOWN]:
-        later = "" if index in request.allowed_options else ", not yet allowed"
-        yield f"{index}: {shapes.option(request.options[index])}{later}"
+        # The primary never waits. Of a fallback, the request does not say which holds it back.
+        causes = ["over quota"] * request.over_quota + ["not yet allowed"] * bool(index)
+        held_back = "" if index in allowed else f", {' or '.join(causes)}"
+        yield f"{index}: {shapes.option(request.options[index])}{held_back}"
     if len(indexes) > _OPTIONS_SHOWN:
         yield f"and {len(indexes) - _OPTIONS_SHOWN} more"
+    if not (indexes or request.HasField("missing")):
+        yield "nothing that its quota allows"
+    if request.barred_models:
+        yield f"not on {text.some(request.barred_models)}, where its team is at its limit"
+    if request.new_nodes_only:
+        yield "only on new nodes: what is free is guaranteed to other teams"

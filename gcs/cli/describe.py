@@ -25,6 +25,7 @@ def describe(client: Client, group: Group, as_json: options.Json = False) -> Non
         "Name": record.name,
         "ID": record.placement_group_id,
         "Namespace": record.namespace,
+        "Owner": record.owner,
         "State": shapes.state(record),
         "Lifetime": "as long as its client" if record.lease_id else "until it is removed",
         "Policy": _policy(record.policy),

@@ -36,6 +36,9 @@ def list_groups(
     name: Annotated[
         str | None, options.option(_FILTERS, "With a name such as 'train-*'.", metavar="PATTERN")
     ] = None,
+    owner: Annotated[
+        str | None, options.option(_FILTERS, "Made with the token of this name.")
+    ] = None,
     node: Annotated[str | None, options.option(_FILTERS, "With a bundle on this node.")] = None,
     on_fallback: Annotated[
         bool, options.option(_FILTERS, "On any option but the primary.", "--on-fallback")
@@ -51,6 +54,8 @@ def list_groups(
     if name is not None:
         name = normal(name)
         records = [r for r in records if r.name == name or fnmatchcase(r.name, name)]
+    if owner is not None:
+        records = [record for record in records if record.owner == normal(owner)]
     if node is not None:
         records = on_node(records, find_node(client.nodes(), node).node_id)
     if on_fallback:
@@ -73,12 +78,13 @@ def on_node(records: Sequence[Record], node_id: str) -> list[Record]:
 
 def print_groups(records: Sequence[Record], namespaces: bool, indent: int = 0) -> None:
     """Print a table of groups."""
-    columns = ("NAMESPACE", "ID", "NAME", "STATE", "AGE", "PLACEMENT")
+    columns = ("NAMESPACE", "ID", "NAME", "OWNER", "STATE", "AGE", "PLACEMENT")
     rows = (
         (
             record.namespace,
             text.short(record.placement_group_id),
             record.name or "-",
+            record.owner or "-",
             shapes.state(record),
             text.age(record.create_time),
             shapes.standing(record),

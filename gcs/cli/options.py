@@ -2,7 +2,10 @@
 
 import functools
 import inspect
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -22,6 +25,11 @@ def option(section: str | None, help: str, *names: str, **keywords: Any) -> Any:
 def seconds_option(help: str, section: str | None = None, **keywords: Any) -> Any:
     """An option that takes a duration, such as `30`, `90s` or `5m`."""
     return option(section, help, parser=parser_of(parse_seconds), metavar="DURATION", **keywords)
+
+
+def moment_option(help: str) -> Any:
+    """An option that takes a duration ago, or a date and time, and gives Unix seconds."""
+    return option(None, help, parser=parser_of(_parse_moment), metavar="TIME")
 
 
 def provide(name: str, provider: Callable[..., object]) -> Callable[[Command], Command]:
@@ -77,6 +85,19 @@ def parse_pairs(pairs: Iterable[str], place: str) -> dict[str, str]:
             raise InvalidArgument(f"{place}: {key} is given twice")
         parsed[key] = value
     return parsed
+
+
+def _parse_moment(text: str) -> float:
+    """A bare number is refused, since it could be seconds, a Unix time, a year or a date."""
+    with suppress(ValueError, OverflowError):
+        if "-" in text:
+            return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
+        if text.rstrip()[-1:].isalpha():
+            return max(time.time() - parse_seconds(text), 0)
+    raise InvalidArgument(
+        f"is {quote(text)}, must be a duration ago such as 12h or 7d, or a time such as "
+        "2027-01-31 or 2027-01-31T09:30"
+    )
 
 
 def _amount(name: str, text: str, place: str) -> float:

@@ -17,6 +17,7 @@ from gcs.cli.text import plain
 if TYPE_CHECKING:
     from rich.status import Status
 
+_FORMULA = ("=", "+", "-", "@")
 _GAP = 2
 _NARROWEST_WRAP = 24
 
@@ -71,6 +72,19 @@ def table(columns: Sequence[str], rows: Iterable[Row], indent: int = 0) -> None:
 def print_json(data: object, indent: int | None = 2) -> None:
     """Print data, in which messages take protobuf's JSON form with the schema's field names."""
     print(json.dumps(data, indent=indent, default=_to_dict), flush=True)
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+    """Print CSV. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    import csv
+
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    for row in (columns, *rows):
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA) else cell
+            for cell in row
+        )
+    sys.stdout.flush()
 
 
 def print_each(results: Sequence[object]) -> None:

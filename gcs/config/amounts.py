@@ -19,7 +19,7 @@ _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000,
 
 def parse_amount(name: str, text: str) -> float:
     """Read an amount of a resource. As in Kubernetes, `m` is a thousandth and `M` a million."""
-    name = canonical_name(name)
+    name = canonical_name(name.partition(":")[0])  # A quota counts GPU:H100 as it does GPU.
 
     def refuse(cause: str) -> InvalidArgument:
         return InvalidArgument(f"is {quote(text)}, {cause}")

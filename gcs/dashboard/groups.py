@@ -38,6 +38,7 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
             )
     return {
         **mention(record),
+        "owner": record.owner,
         "standing": row.standing,
         "state": Record.State.Name(record.state),
         "infeasible": record.infeasible,

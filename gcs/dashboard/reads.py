@@ -27,6 +27,14 @@ class _Explained(NamedTuple):
     explanation: Explanation
 
 
+class Demand(NamedTuple):
+    """What the daemon's queue knows of groups, by their ids, and no record says."""
+
+    places: dict[str, int]
+    moving: set[str]
+    """Those that hold bundles and want others."""
+
+
 class Reads:
     """Answers are shared by all viewers, and the daemon is asked one thing at a time."""
 
@@ -35,8 +43,8 @@ class Reads:
         self._lock = asyncio.Lock()
         self._fleet = Fleet([])
         self._fleet_expires_at = 0.0
-        self._moving: set[str] = set()
-        self._moving_expires_at = 0.0
+        self._demand = Demand({}, set())
+        self._demand_expires_at = 0.0
         self._explained: dict[str, _Explained] = {}
 
     async def fleet(self) -> Fleet:
@@ -48,14 +56,17 @@ class Reads:
                 self._fleet = Fleet(nodes)
         return self._fleet
 
-    async def moving(self) -> set[str]:
-        """The ids of the groups that lately held bundles and wanted others. No record says so."""
+    async def demand(self) -> Demand:
+        """The queue, as it was lately."""
         async with self._lock:
-            if (began := time.monotonic()) >= self._moving_expires_at:
-                demand = await asyncio.wrap_future(self._api.list_demand())
-                self._moving_expires_at = _expiry(began, _LISTING_REST)
-                self._moving = {gang.placement_group_id for gang in demand if gang.held}
-        return self._moving
+            if (began := time.monotonic()) >= self._demand_expires_at:
+                gangs = await asyncio.wrap_future(self._api.list_demand())
+                self._demand_expires_at = _expiry(began, _LISTING_REST)
+                self._demand = Demand(
+                    {gang.placement_group_id: place for place, gang in enumerate(gangs)},
+                    {gang.placement_group_id for gang in gangs if gang.held},
+                )
+        return self._demand
 
     async def autoscalers(self) -> list[AutoscalerStatus]:
         """The standing reports, if the token may see them."""

@@ -107,9 +107,10 @@ class Views:
         return {"groups": await self._ladders(shown), "place": place}
 
     async def _demand(self, query: Query, fleet: Fleet) -> Json:
-        moving = await self._reads.moving()
+        places, moving = await self._reads.demand()
         rows = [r for r in self._search(query.words) if r.standing == "waiting" or r.id in moving]
-        shown, place = query.cut(sorted(rows, key=attrgetter("queue_order")))
+        rows.sort(key=lambda row: (places.get(row.id, len(places)), row.queue_order))
+        shown, place = query.cut(rows)
         ladders = await self._ladders(shown)
         for ladder in ladders:
             ladder["waitsToMove"] = ladder["standing"] != "waiting"

@@ -90,7 +90,7 @@ class Bridge:
         self._demand.give_way(granted, progress.stuck)
         if time.monotonic() >= self._refresh_at:
             try:
-                self._demand.refresh(progress.group_ids)
+                self._demand.refresh(progress.group_ids, self._offers.specs)
             except (GcsError, TimeoutError) as error:
                 if repr(error) != self._trouble:
                     log.warning("cannot refresh the demand for Ray's autoscaler", cause=repr(error))

@@ -11,6 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from gcs.ray.native import Native
 from gcs.ray.rotation import Rotation, ShownGang
 from gcs_client import Api
+from gcs_common.model.demand import PresentNodes
 from gcs_common.model.labels import POOL
 from gcs_common.model.quantities import to_amounts
 from gcs_common.model.requirements import OptionSpec, parse_option
@@ -18,6 +19,7 @@ from gcs_protos.v1 import autoscaler_service_pb2 as pb
 from gcs_protos.v1 import group_service_pb2 as group_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from gcs_protos.v1.explanation_pb2 import Explanation
+from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.spec_pb2 import Strategy
 
 R = TypeVar("R", bound=Message)
@@ -30,7 +32,7 @@ _REST = 2.5
 
 
 class _Placeholder(NamedTuple):
-    option_index: int
+    terms: object
     group: PlacementGroup
 
 
@@ -66,7 +68,7 @@ class RayDemand:
             self.withdraw(group_id)
             self._resting[group_id] = now + _REST
 
-    def refresh(self, pinned: Collection[str]) -> None:
+    def refresh(self, pinned: Collection[str], node_ids: Collection[str]) -> None:
         """Hear Ray's autoscaler, show what waits now, and tell the daemon how that is going."""
         request = pb.GetPendingGangResourceRequestsRequest(page_size=_GROUPS_READ)
         gangs = self._call(request, pb.GetPendingGangResourceRequestsResponse).requests
@@ -77,12 +79,14 @@ class RayDemand:
         self._rotation.update((gang for gang in gangs if not gang.HasField("missing")), now)
         shown = self._rotation.shown
         for group_id, placeholder in self._placeholders.copy().items():
-            if group_id not in shown or shown[group_id].index != placeholder.option_index:
+            if group_id not in shown or _terms(shown[group_id]) != placeholder.terms:
                 self.withdraw(group_id)
+        # A placeholder stays while its nodes come, so every node that is here already is old.
+        present = PresentNodes((Node(node_id=id_, alive=True) for id_ in node_ids), time.time())
         for group_id, entry in shown.items():
             just_placed = group_id in pinned and not entry.gang.held
             if not (just_placed or group_id in self._placeholders or group_id in self._resting):
-                self._show(group_id, entry, now)
+                self._show(group_id, entry, present, now)
         if heard:
             options = self._rotation.reports(self._explain)
             report = AutoscalerReport(name=f"ray-bridge.{self._pool}", options=options)
@@ -98,14 +102,14 @@ class RayDemand:
         self._rotation.hear(infeasible, bool(state.pending_instances), time.monotonic())
         return state.ByteSize() > 0
 
-    def _show(self, group_id: str, entry: ShownGang, now: float) -> None:
-        option = parse_option(entry.gang.options[entry.index])
+    def _show(self, group_id: str, entry: ShownGang, present: PresentNodes, now: float) -> None:
+        option = present.narrow(parse_option(entry.gang.options[entry.index]), entry.gang)
         try:
             group = self._create(option)
         except ValueError as error:
             entry.failures[entry.index] = now, f"Ray cannot be asked for it: {error!s:.50}"
         else:
-            self._placeholders[group_id] = _Placeholder(entry.index, group)
+            self._placeholders[group_id] = _Placeholder(_terms(entry), group)
 
     def _create(self, option: OptionSpec) -> PlacementGroup:
         terms = {term for bundle in option.bundles for term in bundle.selector}
@@ -123,3 +127,8 @@ class RayDemand:
 
     def _call(self, request: Message, response_type: type[R]) -> R:
         return self._api.call(request, response_type).result(CALL_TIMEOUT)
+
+
+def _terms(entry: ShownGang) -> object:
+    """All that a group's placeholder depends on."""
+    return entry.index, entry.gang.new_nodes_only, entry.gang.barred_models[:]

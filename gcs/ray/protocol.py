@@ -9,6 +9,7 @@ import structlog
 
 from gcs.ray import views
 from gcs.ray.rotation import Rotation
+from gcs_common.model.demand import PresentNodes
 from gcs_protos.ray import autoscaler_pb2 as pb
 from gcs_protos.v1 import autoscaler_service_pb2 as daemon_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
@@ -142,7 +143,8 @@ class RayProtocol:
         with self._lock:
             view = self._poll(caller)
             self._rotation.update(view.requests, time.monotonic())
-            self._shown = {id_: views.gang_request(t) for id_, t in self._rotation.shown.items()}
+            present, shown = PresentNodes(view.nodes, view.time), self._rotation.shown
+            self._shown = {id_: views.gang_request(entry, present) for id_, entry in shown.items()}
             headless = not any(n.alive and HEAD_RESOURCE in n.resources_total for n in view.nodes)
             if headless and not self._headless:
                 log.warning(f"Ray's autoscaler launches nothing until a node has {HEAD_RESOURCE}")

@@ -56,7 +56,7 @@ class Rotation:
                 entry = ShownGang(gang)
             entry.gang = gang
             indexes = list(gang.allowed_options)
-            if gang.HasField("missing"):
+            if gang.HasField("missing") and gang.active_option_index in indexes:
                 indexes.insert(0, gang.active_option_index)
             index = min(indexes, key=entry.failed_at)
             if index != entry.index or group_id not in self.shown:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gcs.ray.rotation import ShownGang
+from gcs_common.model.demand import PresentNodes
 from gcs_common.model.labels import SelectorTerm
 from gcs_common.model.quantities import to_amounts
 from gcs_common.model.requirements import Bundle, parse_option, total_resources
@@ -52,11 +53,13 @@ def _status(node: Node) -> pb.NodeState.Status.ValueType:
     return pb.NodeState.IDLE if idle and not node.reservation_count else pb.NodeState.RUNNING
 
 
-def gang_request(entry: ShownGang) -> pb.GangResourceRequest:
+def gang_request(entry: ShownGang, present: PresentNodes) -> pb.GangResourceRequest:
     """A waiting group, with the option that is shown ahead of the other allowed ones."""
     gang = entry.gang
     indexes = [entry.index, *(index for index in gang.allowed_options if index != entry.index)]
-    selectors = [pb.BundleSelector(resource_requests=_requests(entry, index)) for index in indexes]
+    selectors = [
+        pb.BundleSelector(resource_requests=_requests(entry, index, present)) for index in indexes
+    ]
     strategy = Strategy.Name(gang.options[entry.index].strategy)
     state = "RESCHEDULING" if gang.HasField("missing") else "PENDING"
     return pb.GangResourceRequest(
@@ -66,7 +69,7 @@ def gang_request(entry: ShownGang) -> pb.GangResourceRequest:
     )
 
 
-def _requests(entry: ShownGang, index: int) -> list[pb.ResourceRequest]:
+def _requests(entry: ShownGang, index: int, present: PresentNodes) -> list[pb.ResourceRequest]:
     gang, given = entry.gang, entry.gang.options[index]
     imposed = []
     if gang.HasField("missing") and index == gang.active_option_index:
@@ -74,7 +77,7 @@ def _requests(entry: ShownGang, index: int) -> list[pb.ResourceRequest]:
         for constraint in gang.missing.constraints:
             values = frozenset(constraint.use or constraint.avoid)
             imposed.append(SelectorTerm(constraint.label, values, negated=not constraint.use))
-    option = parse_option(given)
+    option = present.narrow(parse_option(given), gang)
     # Ray's own affinity would keep bundles together only if their selectors were the same.
     bundles = [_merged(option.bundles)] if option.strategy == STRICT_PACK else option.bundles
     apart = []

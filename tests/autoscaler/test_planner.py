@@ -11,6 +11,7 @@ from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.planner import plan
 from gcs.autoscaler.planning.purchase import cheapest
 from gcs.autoscaler.report import to_options
+from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.nodes import parse_node
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, OptionReport
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
@@ -29,7 +30,7 @@ def offer(name, price=1, most=100, least=0, labels=None, booting=(), **resources
 
 def plan_for(world, *offers):
     nodes = map(world.scheduler.node_record, world.scheduler.node_ids)
-    view = PollClusterResponse(requests=world.demand(), nodes=nodes)
+    view = PollClusterResponse(requests=world.demand(), nodes=nodes, time=world.now)
     for part in world.scheduler.nodes.conditions():
         view.MergeFrom(part)
     return plan(view, offers)
@@ -311,3 +312,39 @@ def test_a_fallback_on_reserved_capacity_does_not_stop_the_primary_being_bought(
     world.wait(60)
     world.create(cpu(1), gpu(1))
     assert bought(plan_for(world, offer("plain", CPU=1))) == {"plain": 1}
+
+
+def test_nothing_is_bought_beyond_a_teams_limit_or_of_a_model_that_it_may_not_have(world):
+    world.set_quota("a", limit={"GPU": 16, "GPU:A100": 0})
+    groups = [world.create(gpu(8), namespace="a") for _ in range(3)]
+    models = {"A100": 1, "H100": 9}
+    offers = [offer(m, price, labels={ACCELERATOR_TYPE: m}, GPU=8) for m, price in models.items()]
+    made = plan_for(world, *offers)
+    assert bought(made) == {"H100": 2}
+    carry_out(world, made, offers)
+    assert [group.state for group in groups] == ["CREATED", "CREATED", "PENDING"]
+
+
+def test_a_repair_that_quota_rules_out_is_not_bought_for(world):
+    world.add_nodes("xy", GPU=8)
+    world.create(gpu(8, 8), namespace="a")
+    world.kill("y")
+    assert bought(plan_for(world, offer("g", GPU=8))) == {"g": 1}
+    world.set_quota("a", limit={"GPU": 8})
+    assert not plan_for(world, offer("g", GPU=8)).launches
+
+
+def test_nodes_are_bought_once_although_those_of_another_team_are_idle(world):
+    world.add_nodes("xyz", GPU=8)
+    world.set_quota("a", guarantee={"GPU": 24})
+    world.wait(1)
+    group = world.create(gpu(8, 8, 8), namespace="b")
+    assert findings(plan_for(world))[0][1] == "BLOCKED"
+    assert bought(plan_for(world, offer("g", GPU=8))) == {"g": 3}
+    booting = ["g0", "g1", "g2"]
+    while booting:
+        made = plan_for(world, offer("g", GPU=8, booting=booting))
+        assert not made.launches and made.needed == {"g0", "g1", "g2"}
+        world.wait(1)
+        world.add_node(booting.pop(), GPU=8)
+    assert group.state == "CREATED"

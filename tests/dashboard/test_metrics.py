@@ -91,6 +91,25 @@ def test_metrics_follow_groups_nodes_and_calls(cluster):
     assert scrape(cluster)["gcs_placements_total 8+"] == 1
 
 
+def test_each_team_with_a_quota_has_its_guarantee_use_and_waiting_demand(cluster):
+    cluster.add_node({"GPU": 8}, {"ray.io/accelerator-type": "H100"}, simulated=True)
+    cluster.client().set_quota("nlp", guarantee={"GPU:H100": 4}, limit={"GPU": 6})
+    for team, bundles in (
+        ("nlp", [{"GPU": 4}]),
+        ("nlp", [{"GPU": 3, "odd": 1}]),
+        ("x", [{"GPU": 1}]),
+    ):
+        cluster.client(namespace=team).placement_group(bundles)
+    assert {name: n for name, n in scrape(cluster).items() if n and "gcs_team" in name} == {
+        "gcs_team_guarantee nlp GPU": 4,
+        "gcs_team_guarantee nlp GPU:H100": 4,
+        "gcs_team_limit nlp GPU": 6,
+        "gcs_team_held nlp GPU": 4,
+        "gcs_team_held nlp GPU:H100": 4,
+        "gcs_team_waiting nlp GPU": 3,
+    }
+
+
 def test_the_manual_lists_exactly_the_metrics_that_there_are(cluster):
     manual = (Path(__file__).parents[2] / "docs/dashboard.md").read_text()
     listed = {name.removesuffix("_total") for name in re.findall(r"(?m)^\| `(gcs_\w+)`", manual)}

@@ -47,9 +47,24 @@ def test_demand_has_the_placed_groups_that_wait_to_move(gcs_cluster):
     eventually(
         lambda: (
             [(group["name"], group["waitsToMove"]) for group in visitor.see("demand")["groups"]]
-            == [("rising", True), ("leaving", True), ("new", False)]
+            == [("leaving", True), ("new", False), ("rising", True)]
         )
     )
+
+
+def test_demand_has_a_team_that_is_owed_before_any_priority_of_another(gcs_cluster):
+    gcs_cluster.add_node({"GPU": 1}, simulated=True)
+    gcs_cluster.client().set_quota("owed", guarantee={"GPU": 1})
+    gcs_cluster.client().placement_group([{"GPU": 1}], priority=9)
+    gcs_cluster.client(namespace="owed").placement_group([{"GPU": 1, "CPU": 1}])
+    visitor = Visitor(link_to(gcs_cluster))
+
+    def seen():
+        return [
+            (g["namespace"], g["options"][0]["verdict"]) for g in visitor.see("demand")["groups"]
+        ]
+
+    eventually(lambda: seen() == [("owed", "INFEASIBLE"), ("default", "OVER_QUOTA")])
 
 
 def test_a_long_ladder_keeps_its_active_option_in_a_list_and_all_on_its_own_page(visitor):

@@ -3,7 +3,7 @@
 A YAML or Python block whose first line is `# NAME.yaml` or `# NAME.py` is saved under that name for
 later examples. A block is left out if it sets up a machine, names another or needs Ray (see
 `SETUP`), or if the line before it is `<!-- not run: REASON -->`.
-Python that does not connect gets `PRELUDE`.
+Python that does not connect gets `PRELUDE`. A page that starts nodes as in `NODE` gets those.
 """
 
 import os
@@ -26,6 +26,7 @@ SETUP = re.compile(
     r"|GCS_ADDRESS=|--address|connect\(\s*[\"']|://",
     re.MULTILINE,
 )
+NODE = re.compile(r"gcs node --no-detect --cpus (\d+) --gpus (\d+) --label (\S+)=(\S+) &")
 PRELUDE = """
 import gcs_client
 client = gcs_client.connect()
@@ -51,8 +52,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, gcs_cluster, tmp_path):
-    resources = {"CPU": 8, "GPU": 2, "memory": 32 << 30}
-    gcs_cluster.add_nodes(2, resources, {"zone": "a", "rack": "r1"})
+    for cpus, gpus, key, value in (pretended := NODE.findall(page.read_text())):
+        gcs_cluster.add_node({"CPU": int(cpus), "GPU": int(gpus)}, {key: value})
+    if not pretended:
+        resources = {"CPU": 8, "GPU": 2, "memory": 32 << 30}
+        gcs_cluster.add_nodes(2, resources, {"zone": "a", "rack": "r1"})
     for _, text in blocks(page):
         if named := FILE_NAME.match(text):
             (tmp_path / named[1]).write_text(text)

@@ -28,7 +28,14 @@ def test_the_fallbacks_nodes_are_launched_when_no_node_type_serves_the_primary()
         assert sorted(node["Resources"].get("CPU", 0) for node in ray.nodes()) == [0, 1, 1]
 
         hopeless = client.placement_group([{"GPU": 8}])
-        (pending,) = eventually(lambda: native_groups("PENDING"))
-        assert pending["bundles"] == {0: {"GPU": 8}}
+        eventually(lambda: [g["bundles"] for g in native_groups("PENDING")] == [{0: {"GPU": 8}}])
         client.remove_placement_groups([group, hopeless])
+        eventually(lambda: not native_groups())
+
+        # The idle nodes are another team's, so this needs a new one although Ray has room.
+        client.set_quota("other", guarantee={"CPU": 2})
+        outsider = client.placement_group([{"CPU": 1}])
+        assert outsider.wait(120)
+        assert sum(node["Resources"].get("CPU", 0) for node in ray.nodes()) == 3
+        client.remove_placement_group(outsider)
         eventually(lambda: not native_groups())

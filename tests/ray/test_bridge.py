@@ -385,3 +385,37 @@ def test_a_pool_that_is_gone_can_be_forgotten(site):
     assert not any(node.alive for node in site.client.nodes())
     site.start_bridge()
     assert Counter(node.alive for node in site.client.nodes())[True] == 1
+
+
+def test_quotas_count_rays_gpu_models_and_reclaim_its_nodes(site, add, ray, probe):
+    nodes = {m: add({ACCELERATOR_TYPE: m}, GPU=1, CPU=1) for m in ("H100", "A100")}
+    on_h100 = {
+        "bundles": [{"GPU": 1, "CPU": 1}],
+        "bundle_label_selector": {ACCELERATOR_TYPE: "H100"},
+    }
+    site.client.set_quota("owed", guarantee={"GPU:H100": 1})
+    try:
+        borrower = site.client.placement_group(
+            **on_h100,
+            fallback_options=[{"bundles": [{"GPU": 1}]}],
+            preemptible=True,
+            grace_period=0,
+        )
+        placements = borrower.placements()
+        assert next(placements).option_index == 0
+        evicted = probe.options(**options(borrower, {"CPU": 1})).remote()
+        assert ray.get(evicted.where.remote()) == nodes["H100"].node_id
+        with site.cluster.client(namespace="owed") as owed:
+            group = owed.placement_group(**on_h100)
+            assert group.wait(60)
+            actor = probe.options(**options(group, {"CPU": 1})).remote()
+            assert ray.get(actor.where.remote()) == nodes["H100"].node_id
+            assert next(placements).bundles[0].node_id == nodes["A100"].node_id
+            with pytest.raises(ray.exceptions.RayActorError):
+                ray.get(evicted.hang.remote())
+        assert [used.model for used in site.client.usage(by="model", namespace="owed")] == [
+            "",
+            "H100",
+        ]
+    finally:
+        site.client.remove_quota("owed")

@@ -60,7 +60,7 @@ class Plan:
 
 def plan(view: PollClusterResponse, offers: Sequence[Offer]) -> Plan:
     """Give each gang, in queue order, the first of its candidates that can be completed."""
-    gangs = read_gangs(view.requests)
+    gangs = read_gangs(view)
     snapshot = ClusterSnapshot(view if gangs else PollClusterResponse())
     for gang in gangs:
         snapshot.cluster.observe(gang.candidates[0].option)
@@ -183,7 +183,7 @@ class _Pass:
                     break
                 if outcome.fits_later and unless_blocked:
                     return None
-                waits = outcome.fits_later or candidate.fixed
+                waits = outcome.fits_later or candidate.fixed or gang.new_nodes_only
                 status = OptionReport.BLOCKED if waits else OptionReport.UNOBTAINABLE
                 made.findings.append(
                     Finding(gang.id, candidate.option_index, status, outcome.cause)

@@ -12,6 +12,7 @@ const ACCELERATOR = "ray.io/accelerator-type";
 const VERDICTS = {
   FITS_NOW: "Fits now",
   FITS_LATER: "Fits once others leave",
+  OVER_QUOTA: "Over quota",
   INFEASIBLE: "Fits no present nodes",
   UNDECIDED: "Undecided",
 };
@@ -114,7 +115,7 @@ export function demand({ groups, place, now }) {
     filters("Name, namespace or id"),
     card(
       "Pending demand",
-      "By priority, then age",
+      "In the order of the queue",
       groups.length ? groupList(groups, now, start) : empty("No group is waiting."),
       pager(place, groups),
     ),
@@ -134,6 +135,7 @@ export function group(data) {
     parts.facts({
       Id: code(group.id),
       Namespace: group.namespace,
+      Owner: group.owner,
       Created: moment(group.createTime),
       Priority: String(group.priority),
       Preemptible: group.preemptible ? "Yes" : "No",

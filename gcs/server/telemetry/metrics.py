@@ -25,7 +25,9 @@ from gcs.server.engine import clock
 from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs_common.model.errors import Unavailable
-from gcs_common.model.quantities import UNIT, to_amounts
+from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amounts
+from gcs_common.model.quotas import is_model
+from gcs_protos.v1.quota_pb2 import TeamStatus
 
 _LATENCIES = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10)
 _WAITS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 14400, 86400)
@@ -86,10 +88,12 @@ class Metrics(Observer):
         """Every metric. A large cluster is counted in slices, between which the daemon serves."""
         if self._loop is None:
             raise Unavailable("this daemon is not serving now")
-        counting = self._loop.state.scheduler.statistics(clock.now())
+        state = self._loop.state
+        counting = state.scheduler.statistics(clock.now())
         while (statistics := Budget().run(counting, slices=1)) is UNFINISHED:
             await asyncio.sleep(_PAUSE)
-        return [*_gauges(statistics), *self._counted()]
+        teams = state.scheduler.teams() if state.quotas else []
+        return [*_gauges(statistics), *_team_gauges(teams), *self._counted()]
 
     def _forget_term(self, stopped: asyncio.Future[None]) -> None:
         if self._loop and self._loop.stopped is stopped:
@@ -144,6 +148,29 @@ def _gauges(counts: Statistics) -> list[Metric]:
         _family(gauge, "resources_available", "What is free.", "resource", free),
         _family(gauge, "stranded_gpus", "Free, but hard to use.", "cause", stranded),
     ]
+
+
+def _team_gauges(teams: Iterable[TeamStatus]) -> list[Metric]:
+    """Only for teams with a quota, and for keys that an admin or a node has named."""
+    guarantee, limit, held, waiting = (
+        GaugeMetricFamily(f"gcs_team_{name}", meaning, labels=["namespace", "resource"])
+        for name, meaning in (
+            ("guarantee", "What a team is guaranteed of the present nodes."),
+            ("limit", "The most that a team may hold."),
+            ("held", "What a team's groups hold."),
+            ("waiting", "What the first options of a team's waiting groups ask for."),
+        )
+    )
+    for team in (team for team in teams if team.HasField("quota")):
+        quota, models = team.quota, filter(is_model, team.held)
+        for key in sorted({CPU, GPU, MEMORY, *quota.guarantee, *quota.limit, *models}):
+            labels = [team.namespace, key]
+            guarantee.add_metric(labels, team.effective_guarantee.get(key, 0))
+            held.add_metric(labels, team.held.get(key, 0))
+            waiting.add_metric(labels, team.waiting.get(key, 0))
+            if key in quota.limit:
+                limit.add_metric(labels, quota.limit[key])
+    return [guarantee, limit, held, waiting]
 
 
 def _option_label(index: int) -> str:

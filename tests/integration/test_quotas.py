@@ -1,0 +1,198 @@
+"""Quotas and usage, through a real daemon."""
+
+import asyncio
+import math
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+import gcs_client
+from gcs.testing import LocalCluster
+from gcs_client import InvalidArgument, NotFound, PermissionDenied
+from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_protos.v1 import quota_service_pb2 as pb
+from gcs_protos.v1.quota_pb2 import Quota
+from tests.integration.test_backup import gcs, restore_in_place
+from tests.waiting import eventually
+
+GPU = [{"GPU": 1}]
+
+
+def member(cluster, team, name):
+    return cluster.client(token=cluster.client().create_token(name, "user", namespace=team))
+
+
+def quotas(client):
+    return {team.namespace: team.quota for team in client.quotas() if team.HasField("quota")}
+
+
+@pytest.fixture(scope="module")
+def admin(shared_cluster):
+    shared_cluster.add_node({"GPU": 8, "licence": 1}, {ACCELERATOR_TYPE: "H100"}, simulated=True)
+    return shared_cluster.client()
+
+
+def test_a_team_reclaims_its_guarantee_and_the_borrowers_work_moves_to_its_fallback(gcs_cluster):
+    nodes = {m: gcs_cluster.add_node({"GPU": 2}, {ACCELERATOR_TYPE: m}) for m in ("H100", "A100")}
+    gcs_cluster.client().set_quota("nlp", guarantee={"GPU:H100": 2})
+    ann, bob = member(gcs_cluster, "nlp", "ann"), member(gcs_cluster, "vision", "bob")
+    on_h100 = {"bundles": [{"GPU": 2}], "bundle_label_selector": {ACCELERATOR_TYPE: "H100"}}
+
+    firm = bob.placement_group(**on_h100)
+    assert firm.explain().options[0].verdict == "OVER_QUOTA"
+    assert "would run now if it were preemptible" in str(firm.explain())
+    bob.remove_placement_group(firm)
+    borrower = bob.placement_group(
+        **on_h100, fallback_options=[{"bundles": GPU}], preemptible=True, priority=2_000_000_000
+    )
+    placements = borrower.placements()
+    assert next(placements).option_index == 0
+    assert ann.placement_group(**on_h100).wait(60)
+    assert next(placements).bundles[0].node_id == nodes["A100"].id
+    with borrower.executor() as pool:
+        assert pool.submit(abs, -1).result(60) == 1
+    assert "evicted by the team nlp" in str(gcs_client.history_of(borrower.table()))
+
+    assert borrower.table().owner == "bob"
+    assert {team.namespace: dict(team.held) for team in bob.quotas()} == {
+        "nlp": {"GPU": 2, "GPU:H100": 2},
+        "vision": {"GPU": 1, "GPU:A100": 1},
+    }
+    assert [(u.namespace, u.owner, u.model) for u in bob.usage(by="namespace,owner,model")] == [
+        ("nlp", "", "H100"),
+        ("vision", "bob", "A100"),
+        ("vision", "bob", "H100"),
+    ]
+    with pytest.raises(PermissionDenied):
+        bob.set_quota("vision", weight=100)
+    with pytest.raises(PermissionDenied):
+        bob.remove_quota("nlp")
+
+
+@pytest.mark.parametrize("loss", ["restart", "failover", "restore"])
+def test_quotas_and_usage_outlive_groups_and_the_daemon(loss, request, tmp_path):
+    shared = (
+        {"store": request.getfixturevalue("database"), "daemons": 2} if loss == "failover" else {}
+    )
+    with LocalCluster(**shared) as cluster:
+        cluster.add_node({"GPU": 8}, simulated=True)
+        client = cluster.client()
+        client.set_quota("gone", weight=2)
+        kept = client.set_quota("default", limit={"GPU": 3}, max_priority=0)
+        client.remove_quota("gone")
+        ended = client.placement_group([{"GPU": 1}] * 3)
+        assert ended.wait()
+        client.remove_placement_group(ended)
+        running = client.placement_group([{"GPU": 2}], lifetime="detached")
+        assert running.wait()
+        moment = math.ceil(time.time())
+        eventually(lambda: time.time() > moment)
+        before, (team,) = client.usage(until=moment, by="owner"), client.quotas()
+
+        if loss == "restore":
+            gcs("backup", tmp_path / "backup", cluster=cluster)
+            client.close()
+            restore_in_place(cluster, tmp_path / "backup")
+            client = cluster.client()
+        else:
+            cluster.kill_daemon()
+            if loss == "restart":
+                cluster.start_daemon()
+
+        assert quotas(client) == {"default": kept}
+        assert client.usage(until=moment, by="owner") == before and before[0].hours["GPU"] > 0
+        assert client.quotas()[0].recent_share >= team.recent_share > 0
+        (since,) = client.usage(moment, end := time.time())
+        assert since.hours["GPU"] * 3600 == pytest.approx(2 * (end - moment), abs=0.05)
+        assert client.plan([{"GPU": 2}]).options[0].verdict != "FITS_NOW"
+
+
+def test_setting_a_quota_changes_only_what_is_given_and_is_logged(admin, shared_cluster):
+    admin.set_quota("merged", guarantee={"gpu:H100": 4, "licence": 1}, limit={"GPU": 8}, weight=2)
+    changed = admin.set_quota(
+        "merged", guarantee={"GPU:H100": 6, "licence": None}, weight=None, max_priority=0
+    )
+    assert changed == quotas(admin)["merged"]
+    assert changed == Quota(
+        namespace="merged", guarantee={"GPU:H100": 6}, limit={"GPU": 8}, weight=1, max_priority=0
+    )
+    with pytest.raises(InvalidArgument, match="GPU is 6, which is above its limit of 5"):
+        admin.set_quota("merged", limit={"GPU": 5})
+    assert not admin.set_quota("merged", limit=None).limit
+    log = (shared_cluster.log_dir / "daemon.log").read_text().splitlines()
+    assert any("UpdateQuota" in line and "weight: 2" in line and "by=" in line for line in log)
+
+
+def test_several_changes_take_effect_together_and_once(admin):
+    admin.set_quota("old-team", weight=3)
+    with pytest.raises(NotFound, match="'old-taem' has no quota; did you mean 'old-team'"):
+        admin.api.set_quotas([Quota(namespace="new")], ["old-taem"]).result()
+    with pytest.raises(InvalidArgument, match="'new' twice"):
+        admin.api.set_quotas([Quota(namespace="new")], ["new"]).result()
+    assert "new" not in quotas(admin)
+    request = pb.SetQuotasRequest(
+        request_id="r", quotas=[{"namespace": "new"}], remove=["old-team"]
+    )
+    admin.api.call(request, pb.SetQuotasResponse).result()
+    admin.set_quota("new", weight=5)
+    admin.api.call(request, pb.SetQuotasResponse).result()
+    assert quotas(admin)["new"].weight == 5 and "old-team" not in quotas(admin)
+
+
+@pytest.mark.parametrize(
+    ("key", "warning"),
+    [
+        ("GPU:H10", "the GPU model 'H10'; did you mean 'GPU:H100'?"),
+        ("GPU:h100", "the GPU model 'h100'; did you mean 'GPU:H100'?"),
+        ("H100", "the resource 'H100'; did you mean 'GPU:H100'?"),
+        ("license", "the resource 'license'; did you mean 'licence'?"),
+        ("TPU", "the resource 'TPU'"),
+    ],
+)
+def test_a_key_that_no_node_has_gets_a_warning(admin, caplog, key, warning):
+    admin.set_quota("typo", limit={key: 1, "GPU:H100": 1, "licence": 1})
+    admin.remove_quota("typo")
+    assert caplog.messages == [f"the quota of 'typo': no node has {warning}"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda c: c.set_quota("", weight=1), "namespace: is empty"),
+        (lambda c: c.set_quota("a", limits={}), "limits: is not part of a quota"),
+        (lambda c: c.set_quota("a", limit=8), "limit: is 8, must be a dict"),
+        (lambda c: c.set_quota("a", limit={"GPU": "8"}), "limit: GPU: is '8', must be a number"),
+        (lambda c: c.set_quota("a", limit={"GPU": -1}), "limit: GPU is -1"),
+        (lambda c: c.set_quota("a", limit={"GPU:": 1}), "names no model"),
+        (lambda c: c.set_quota("a", weight=0), "weight: is 0"),
+        (lambda c: c.set_quota("a", max_priority=2**31), "max_priority: is 2147483648"),
+        (lambda c: c.usage("7d"), "since: is '7d', must be a number"),
+        (lambda c: c.usage(math.nan), "since: is nan"),
+        (lambda c: c.usage(2, 1), "since: is later than until"),
+        (lambda c: c.usage(by=["team"]), "by: 'team' is not one of namespace, owner, model"),
+    ],
+)
+def test_a_bad_argument_is_named(admin, call, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        call(admin)
+
+
+def test_asyncio_has_the_same_calls_and_usage_comes_in_pages(admin, shared_cluster):
+    async def main(team):
+        address, token = shared_cluster.address, shared_cluster.token
+        async with gcs_client.aio.connect(address, token=token, namespace=team) as client:
+            await client.set_quota(team, limit={"licence": 0})
+            group = await client.placement_group([{"licence": 1}])
+            assert {t.namespace: t.waiting for t in await client.quotas()}[team] == {"licence": 1}
+            await client.remove_quota(team)
+            assert await group.wait(60)
+            return await client.usage(datetime(2020, 1, 1, tzinfo=UTC), namespace=team)
+
+    assert [asyncio.run(main(team))[0].namespace for team in "xy"] == ["x", "y"]
+    request, names = pb.ListUsageRequest(by=["namespace"], page_size=1), []
+    while not names or request.page_token:
+        page = admin.api.call(request, pb.ListUsageResponse).result()
+        names.append([record.namespace for record in page.records])
+        request.page_token = page.next_page_token
+    assert names == [["x"], ["y"]]

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import structlog
 
+from gcs.agent.execution import self_test
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
@@ -90,10 +91,13 @@ async def _serve(
     spec, gpus = offer.describe_node(settings, cleanup.enter_context(ExitStack()))
     connection = Connection(target)
     cleanup.callback(connection.close)
-    identity = await _await_daemon(enroll(connection), connection)
+    enrolment = enroll(connection)
+    scratch = cleanup.enter_context(closing(Scratch(target)))
+    await self_test.run(str(scratch.root))
+    identity = await _await_daemon(enrolment, connection)
 
     raise_descriptor_limit()
-    holder = BundleHolder(gpus, cleanup.enter_context(closing(Scratch(target))))
+    holder = BundleHolder(gpus, scratch)
     server = make_server(make_router(holder), _KEEPALIVE)
     certificate = Certificate(identity)
     cleanup.callback(asyncio.create_task(certificate.keep_fresh(connection)).cancel)

@@ -276,7 +276,7 @@ def test_a_jobs_own_group_moves_at_once_after_a_loss(gcs_cluster, client, marks)
 
 
 def test_an_error_of_the_agents_own_fails_the_job(gcs_cluster, client, start):
-    broken = "import os, gcs.cli; del os.memfd_create; gcs.cli.main()"
+    broken = "import gcs.cli, gcs.agent.execution.ranks as r; del r.Rank.start; gcs.cli.main()"
     start(gcs_cluster, "-c", broken, "node", "--no-detect", "--cpus=1").stdout.readline()
     job = client.submit("true", max_restarts=1)
     assert job.result(60) == 1 and outcomes(job) == ["FAILED"] * 2

@@ -10,4 +10,5 @@ launch_table the launches that are remembered until their driver has taken their
 folders      where work starts; `chunks` unpacks snapshots
 process      a process tree, which runs under a `shim` with the variables of `environment`
 workers      a process tree that runs Python functions, in `worker_main`
+self_test    one task, which an agent runs before it offers its node
 """

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -169,7 +170,10 @@ class GroupRuntime:
 
 
 def roster_file(roster: Roster) -> io.FileIO:
-    """A roster as a file in memory. In a variable, its secret would show in logs of `env`."""
-    file = io.FileIO(os.memfd_create("gcs-roster"), "w")
+    """A roster as a nameless file. In a variable, its secret would show in logs of `env`."""
+    if hasattr(os, "memfd_create"):  # It works on a full disk, but conda-forge's 3.11 lacks it.
+        file = io.FileIO(os.memfd_create("gcs-roster"), "w")
+    else:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     file.write(roster.SerializeToString())
     return file

@@ -13,14 +13,16 @@ from gcs_common.model.quotas import parse_quota
 from gcs_protos.v1.quota_pb2 import Quota
 
 
-def _refuse_nesting(given: object) -> object:
+def _catch_slips(given: object) -> object:
     for key, value in given.items() if isinstance(given, Mapping) else ():
         if isinstance(value, Mapping):
             raise FieldError("must be an amount; a model is one key, as in `GPU:H100: 16`", key)
+        if value == "" and key.rpartition(":")[2][:1].isdigit():
+            raise FieldError("has no amount; write `GPU: 1200`, with a space and no comma", key)
     return given
 
 
-_Keyed = Annotated[Amounts, BeforeValidator(_refuse_nesting)]
+_Keyed = Annotated[Amounts, BeforeValidator(_catch_slips)]
 
 
 class QuotaEntry(Model):

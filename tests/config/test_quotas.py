@@ -16,6 +16,8 @@ from gcs_common.model.errors import InvalidArgument
         ("quotas:\n  a:\n    limit:\n      GPU:\n        H100: 1", ":4: .* as in `GPU:H100: 16`"),
         ("quotas:\n  a:\n    limit:\n      GPU:H100: 80G", ":4: .*GPU:H100: is '80G', must be a"),
         ("quotas:\n  a:\n    limit: {GPU: 1}\n    guarantee: {GPU: 2}", ":4: .* above its limit"),
+        ("quotas:\n  a:\n    limit: {GPU:4}", ":3: .*GPU:4: has no amount; .* a space"),
+        ("quotas:\n  a:\n    limit: {CPU: 1,200}", ":3: .*200: has no amount; .* no comma"),
         ("quotas:\n  a:\n    weight: 0", ":3: quotas.a.weight: is 0"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 
 import gcs_client
 from gcs.testing import LocalCluster
-from gcs_client import InvalidArgument, NotFound, PermissionDenied
+from gcs_client import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_protos.v1 import quota_service_pb2 as pb
 from gcs_protos.v1.quota_pb2 import Quota
@@ -106,6 +106,51 @@ def test_quotas_and_usage_outlive_groups_and_the_daemon(loss, request, tmp_path)
         (since,) = client.usage(moment, end := time.time())
         assert since.hours["GPU"] * 3600 == pytest.approx(2 * (end - moment), abs=0.05)
         assert client.plan([{"GPU": 2}]).options[0].verdict != "FITS_NOW"
+
+
+def test_jobs_have_owners_and_keep_to_their_teams_priority_and_time_limit(admin, shared_cluster):
+    admin.set_quota("lab", max_priority=1, max_time_limit=3600)
+    ann, nowhere = member(shared_cluster, "lab", "ann"), [{"TPU": 1}]
+    first = ann.submit("true", nowhere, name="first", priority=1)
+    for later in ({}, {"after": ["first"]}, {"array": "0-1"}):
+        with pytest.raises(InvalidArgument, match=r"priority: is 2, .* at most 1"):
+            ann.submit("true", nowhere, priority=2, **later)
+        with pytest.raises(InvalidArgument, match=r"time_limit: is 3,601, .* at most 3,600"):
+            ann.submit("true", nowhere, time_limit=3601, **later)
+    ann.submit("true", nowhere, name="array", array="0-1")
+    groups = [group.table() for group in ann.list_placement_groups()]
+    assert [(g.name, g.owner, g.policy.time_limit) for g in groups] == [
+        (name, "ann", 3600) for name in ("first", "array_0", "array_1")
+    ]
+    first.cancel()
+    first.result(60)
+    admin.set_quota("lab", max_priority=0)
+    with pytest.raises(InvalidArgument, match="priority: is 1"):
+        ann.api.rerun_job("first").result()
+
+
+def test_a_namespaces_live_jobs_are_bounded_although_they_have_no_groups_yet(gcs_cluster):
+    client = gcs_cluster.client()
+    client.submit("true", name="first")
+
+    def submit(array=None, command="true"):
+        return client.submit(command, array=array, after=["first"])
+
+    arrays = [submit("1-100000"), submit("1-100000"), submit("1-100000%49995")]
+    submit()
+    gcs_cluster.kill_daemon()
+    gcs_cluster.start_daemon()
+    with pytest.raises(FailedPrecondition, match="250,001 live jobs, and the limit is 250,000"):
+        submit()
+    gcs_cluster.client(namespace="other").submit("true")
+    for array in arrays:
+        array.cancel()
+        array.result(60)
+    large = "true " + "x" * 100_000
+    for _ in range(2):
+        submit("1-1000", large)
+    with pytest.raises(FailedPrecondition, match="bytes of live jobs, and the limit is"):
+        submit("1-1000", large)
 
 
 def test_setting_a_quota_changes_only_what_is_given_and_is_logged(admin, shared_cluster):

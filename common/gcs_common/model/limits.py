@@ -47,6 +47,9 @@ USAGE_KEYS = 64
 GROUPS_PER_NAMESPACE = 250_000
 SPEC_BYTES_PER_NAMESPACE = 256 << 20
 """What the live groups of one namespace may ask for, in the bytes of their records."""
+JOBS_PER_NAMESPACE = 250_000
+JOB_BYTES_PER_NAMESPACE = 256 << 20
+"""The records of one namespace's live jobs, and of the members that its arrays may have at once."""
 
 AUTOSCALERS = 16
 NODE_TYPES = 1_000

@@ -32,6 +32,8 @@ log = structlog.get_logger()
 _JOBS_PER_TURN = 250
 _LONGEST_COLLECTION_INTERVAL = 60.0
 _indexes = lru_cache(maxsize=16)(indexes_of)
+_read_group = lru_cache(maxsize=4)(Record.FromString)
+"""The jobs that wait in one group share its record."""
 
 
 def new_job_id() -> str:
@@ -89,6 +91,7 @@ class JobController(Observer):
     def submit(self, stored: StoredJob) -> None:
         """Add a job, with its group unless it must wait. If that is refused, nothing changes."""
         job = stored.record
+        self._table.check_room(stored)
         self._progress(stored, submitting=True)
         if stored.lease_id and not job.end_time:
             self._leases.attach(stored.lease_id, job.job_id, partial(self._abandoned, job.job_id))
@@ -190,7 +193,7 @@ class JobController(Observer):
     def _group_changed(self, group_id: str, phase: Phase, encoded: bytes) -> None:
         for job in self._table.in_group(group_id):
             if runner := self.runners.get(job.id):
-                runner.machine.group_changed(Record.FromString(encoded), clock.now())
+                runner.machine.group_changed(_read_group(encoded), clock.now())
             if runner or phase in (Phase.CREATED, Phase.REMOVED):
                 self.wake(job.id, urgent=bool(runner) or phase is Phase.CREATED)
 
@@ -204,7 +207,7 @@ class JobController(Observer):
             if stored.awaited or not group_id:
                 self._progress(stored)
                 return
-            group = Record.FromString(self._state.record_or_stand_in(group_id))
+            group = _read_group(self._state.record_or_stand_in(group_id))
             runner = self.runners[job.id] = JobRunner(stored, group, self._services)
         if cancellation and cancellation != runner.stored.record.cancellation:
             runner.machine.cancel(cancellation, clock.now())
@@ -333,6 +336,8 @@ class JobController(Observer):
             cancelled = job.state == JobRecord.CANCELLED
             how = "was cancelled" if cancelled else f"ended with exit code {job.exit_code}"
             self._scheduler.remove(job.placement_group_id, f"its job {how}")
+        for other_id in stored.awaited:
+            self._dependants.get(other_id, {}).pop(job.job_id, None)
         for dependant in self._dependants.pop(job.job_id, ()):
             self.wake(dependant, urgent=False)
         if array := self._table.live.get(job.array_id):

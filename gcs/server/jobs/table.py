@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from gcs.server.engine.state import DaemonState
 from gcs.store import JobQuery, Store, Table
-from gcs_common.model.errors import InvalidArgument, NotFound, quote
+from gcs_common.model import limits
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound, quote
 from gcs_protos.v1.job_pb2 import JobRecord
 from gcs_protos.v1.storage_pb2 import StoredJob
 
@@ -31,6 +32,7 @@ class LiveJob:
         "namespace",
         "snapshot_id",
         "state",
+        "weight",
     )
 
     def __init__(self, key: int, record: JobRecord) -> None:
@@ -38,6 +40,8 @@ class LiveJob:
         self.array_id, self.snapshot_id = record.array_id, record.spec.cwd.snapshot_id
         self.state, self.encoded = record.state, b""
         self.index_keys: tuple[Hashable, ...] = ()
+        self.weight = 0
+        """How many jobs it counts as, towards its namespace's bound."""
 
     def load(self) -> StoredJob:
         """A copy of its stored form."""
@@ -65,18 +69,35 @@ class JobTable:
         self._index: defaultdict[Hashable, dict[LiveJob, None]] = defaultdict(dict)
         """Live jobs by namespace and name, by their array, and by a group of another id."""
         self._snapshots: Counter[str] = Counter()
+        self._counts, self._bytes = Counter[str](), Counter[str]()
+        """By namespace."""
         self._ending: dict[str, StoredJob] = {}
         rows = store.read(Table.JOBS)
         for key, encoded in rows:
-            self._register(key, StoredJob.FromString(encoded).record).encoded = encoded
+            record = StoredJob.FromString(encoded).record
+            self._update(self._register(key, record), record, encoded)
         self._keys = itertools.count(rows[-1][0] + 1 if rows else 1)
         self._last_end = next((key for key, _ in store.find_jobs(JobQuery(1))), 0)
+
+    def check_room(self, stored: StoredJob) -> None:
+        """Refuse a new job for which its namespace has no room."""
+        namespace, weight = stored.record.namespace, _weight(stored.record)
+        size = weight * stored.ByteSize()
+        for total, most, what in (
+            (self._counts[namespace] + weight, limits.JOBS_PER_NAMESPACE, "live jobs"),
+            (self._bytes[namespace] + size, limits.JOB_BYTES_PER_NAMESPACE, "bytes of live jobs"),
+        ):
+            if total > most:
+                raise FailedPrecondition(
+                    f"the namespace {quote(namespace)} would have {total:,} {what}, and the limit "
+                    f"is {most:,}. Cancel some, or use an array with a limit, such as 0-9999%100"
+                )
 
     def save(self, stored: StoredJob, *, sync: bool = True) -> LiveJob:
         """Store a new or changed job. One that has ended leaves memory."""
         record, encoded = stored.record, stored.SerializeToString()
         job = self.live.get(record.job_id) or self._register(next(self._keys), record)
-        job.state, job.encoded = record.state, encoded
+        self._update(job, record, encoded)
         self.changed.append(job.id)
         self._state.put(Table.JOBS, job.key, None if record.end_time else encoded, sync=sync)
         if record.end_time:
@@ -200,6 +221,12 @@ class JobTable:
         self._snapshots[job.snapshot_id] += 1
         return job
 
+    def _update(self, job: LiveJob, record: JobRecord, encoded: bytes) -> None:
+        weight = _weight(record)
+        self._counts[job.namespace] += weight - job.weight
+        self._bytes[job.namespace] += weight * len(encoded) - job.weight * len(job.encoded)
+        job.state, job.encoded, job.weight = record.state, encoded, weight
+
     def _unregister(self, job: LiveJob) -> None:
         del self.live[job.id]
         for index_key in job.index_keys:
@@ -209,6 +236,15 @@ class JobTable:
         self._snapshots[job.snapshot_id] -= 1
         if not self._snapshots[job.snapshot_id]:
             del self._snapshots[job.snapshot_id]
+
+
+def _weight(record: JobRecord) -> int:
+    """An array counts for all the members that it may have at once, so that none is refused."""
+    if record.array_id or record.end_time:
+        return 0
+    array = record.array
+    left = array.size - array.succeeded - array.failed - array.cancelled
+    return 1 + min(left, array.limit or left)
 
 
 def _key_at(unix_time: float) -> int:

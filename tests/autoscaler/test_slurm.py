@@ -12,6 +12,7 @@ import pytest
 from gcs.autoscaler.providers import Launch, OutOfStock, State
 from gcs.autoscaler.providers.slurm.options import JobOptions, SlurmOptions
 from gcs.autoscaler.providers.slurm.provider import SlurmProvider
+from gcs.autoscaler.providers.slurm.script import sbatch_flags
 from gcs_common.model.errors import FailedPrecondition
 from tests.autoscaler import slurm_trials
 from tests.autoscaler.login_node import login_node, node_type, slurm_site
@@ -124,6 +125,15 @@ def test_a_job_asks_for_what_its_type_offers(slurm, provider):
         f"{shape} 2 954M gres:gpu:{gpus} 4:00:00 a b; $c"
         for shape, gpus in [("wide 2", 1), ("wide 1", 1), ("slow 2", 2), ("slow 1", 2)]
     ]
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [("gpumem:20g", "gpumem:20g,gpu:1"), ("ssd:1,gpu:h100:1",) * 2, ("gres/gpu:1",) * 2],
+)
+def test_gpus_are_added_to_a_gres_that_lacks_them(given, asked):
+    order, _ = launch(1, sbatch={"gres": given})
+    assert f"--gres={asked}" in sbatch_flags(order, order.options, "name", 1, Path())
 
 
 def test_a_later_run_finds_its_own_jobs_whatever_the_users_filters(slurm, provider, monkeypatch):

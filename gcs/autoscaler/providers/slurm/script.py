@@ -1,6 +1,7 @@
 """What `sbatch` is given for an allocation that runs one agent on each of its nodes."""
 
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -29,8 +30,8 @@ def sbatch_flags(launch: Launch, job: JobOptions, name: str, nodes: int, log: Pa
     if memory := amounts.get(MEMORY):
         _unless_given(options, "mem", f"{math.ceil(memory / 2**20)}M", "mem-per-")
     gres = options.get("gres", "")
-    counted = any(option.startswith("gpus-per-") for option in options)
-    if (gpus := amounts.get(GPU)) and isinstance(gres, str) and not (counted or "gpu" in gres):
+    counted = "gpu" in re.split("[,:/]", str(gres)) or any("gpus-per-" in key for key in options)
+    if (gpus := amounts.get(GPU)) and isinstance(gres, str) and not counted:
         options["gres"] = f"{gres},gpu:{gpus:.0f}".lstrip(",")
     options |= {
         "job-name": name,

@@ -328,13 +328,19 @@ class Api:
         return collect(self.call, request, node_pb.ListNodesResponse, lambda r: r.nodes)
 
     def drain_node(
-        self, node_id: str, deadline_seconds: float | None = None, *, only_if_idle: bool = False
+        self,
+        node_id: str,
+        deadline_seconds: float | None = None,
+        *,
+        only_if_idle: bool = False,
+        only_if_movable: bool = False,
     ) -> Future[Node]:
         """Stop new placements on a node, and move its groups away by a deadline."""
         request = node_pb.DrainNodeRequest(node_id=text(node_id, "node_id"))
         if deadline_seconds is not None:
             request.deadline_seconds = number(deadline_seconds, "deadline_seconds")
         request.only_if_idle = flag(only_if_idle, "only_if_idle")
+        request.only_if_movable = flag(only_if_movable, "only_if_movable")
         return self._write(request, node_pb.DrainNodeResponse, lambda r: r.node)
 
     def undrain_node(self, node_id: str) -> Future[Node]:

@@ -90,7 +90,7 @@ class Config(Model, Generic[Options, TypeOptions]):
     idle_timeout: Seconds = 300
     """How long a node may hold nothing before it is given back."""
     consolidate_below: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """A node that uses less than this share for `idle_timeout` is emptied onto the others."""
+    """A node that uses less than this share for `idle_timeout` loses its movable groups."""
     boot_timeout: Annotated[Seconds, Field(gt=0)] = 600
     """How long a machine may take to register."""
     retry_after: Annotated[Seconds, Field(gt=0)] = 120

@@ -1,4 +1,4 @@
-"""Drains machines that stay nearly empty, when their groups fit on the others."""
+"""Drains machines that stay nearly empty, when their groups may move and fit on the others."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from gcs.autoscaler.fleet import Census
 from gcs.autoscaler.planning.consolidation import dispensable
 from gcs.autoscaler.surplus import bounds
 from gcs_client import Api
-from gcs_common.model.errors import NotFound
+from gcs_common.model.errors import FailedPrecondition, NotFound
 from gcs_common.model.quantities import GPU
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import Node
@@ -85,8 +85,10 @@ class Consolidator:
         for node_ids in dispensable(view, groups, dearest_first, {*needed, *idle}):
             log.info("draining nodes whose groups fit elsewhere", nodes=sorted(node_ids))
             for node_id in node_ids:
-                with suppress(NotFound):
-                    drained = self._api.drain_node(node_id, _DEADLINE).result()
+                # Another group may have come since the listing.
+                with suppress(FailedPrecondition, NotFound):
+                    drain = self._api.drain_node(node_id, _DEADLINE, only_if_movable=True)
+                    drained = drain.result()
                     if drained.drain_deadline - drained.drain_time > _DEADLINE - 1:
                         self._deadlines[node_id] = drained.drain_deadline
 

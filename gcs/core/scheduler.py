@@ -26,7 +26,7 @@ from gcs.core.views.quota import team_statuses
 from gcs.core.views.statistics import Statistics, take_statistics
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
 from gcs_common.model.quotas import TeamQuota
-from gcs_common.model.requirements import Requirements
+from gcs_common.model.requirements import Requirements, is_movable
 from gcs_protos.v1.explanation_pb2 import Explanation
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
 from gcs_protos.v1.quota_pb2 import TeamStatus
@@ -213,11 +213,21 @@ class Scheduler:
         """Replace what work that is unknown to the scheduler uses of a node."""
         node_transitions.set_external_usage(self._state, self._node(node_id), amounts)
 
-    def drain(self, node_id: str, seconds: float | None, only_if_idle: bool, by: str = "") -> None:
+    def drain(
+        self,
+        node_id: str,
+        seconds: float | None,
+        only_if_idle: bool,
+        by: str = "",
+        only_if_movable: bool = False,
+    ) -> None:
         """Stop new placements on a node, and have its groups leave within `seconds`."""
         state, node = self._state, self._node(node_id)
-        if only_if_idle and (state.residents[node] or state.reservations.groups_on(node)):
+        groups = [*state.residents[node], *state.reservations.groups_on(node)]
+        if only_if_idle and groups:
             raise FailedPrecondition(f"the node {quote(node_id)} holds or is promised a bundle")
+        if only_if_movable and not all(is_movable(group.policy) for group in groups):
+            raise FailedPrecondition(f"the node {quote(node_id)} has a group that may not be moved")
         seconds = state.settings.drain_timeout if seconds is None else seconds
         node_transitions.drain(state, node, state.clock.now + seconds, by)
 

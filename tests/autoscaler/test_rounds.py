@@ -278,12 +278,12 @@ def test_machines_are_bought_once_although_the_listing_lags(client, cloud, scale
 def lodger(gcs_cluster, client, cloud, scaler):
     """A lasting 1-CPU group, alone on a launched 8-GPU machine, and that machine's rounds."""
 
-    def make(**config):
+    def make(policy=(("upgrade", True),), **config):
         run = scaler({"g": {"resources": {"CPU": 8, "GPU": 8}, "max": 4}}, **config)
         training = client.placement_group([{"GPU": 8}])
         run(0)
         cloud.boot()
-        group = client.placement_group([{"CPU": 1}])
+        group = client.placement_group([{"CPU": 1}], **dict(policy))
         assert group.wait()
         client.remove_placement_group(training)
         return group, run
@@ -291,8 +291,27 @@ def lodger(gcs_cluster, client, cloud, scaler):
     return make
 
 
-def test_a_small_group_moves_to_a_permanent_node_and_its_machine_goes(gcs_cluster, cloud, lodger):
-    group, run = lodger()
+@pytest.mark.parametrize("permanent", [{"CPU": 64}, {"CPU": 64, "GPU": 8}])
+def test_a_small_group_takes_an_idle_permanent_node_and_keeps_no_machine(
+    gcs_cluster, client, cloud, scaler, permanent
+):
+    run = scaler({"g": {"resources": {"CPU": 8, "GPU": 8}, "max": 4}}, idle_timeout=0)
+    training = client.placement_group([{"CPU": 4, "GPU": 8}])
+    run(0)
+    cloud.boot()
+    assert training.wait()
+    node = gcs_cluster.add_node(permanent, simulated=True)
+    assert client.placement_group([{"CPU": 1}]).ready().result(30).bundles[0].node_id == node.id
+    client.remove_placement_group(training)
+    run(1)
+    assert not cloud.up()
+
+
+@pytest.mark.parametrize("consent", ["preemptible", "upgrade"])
+def test_a_movable_group_goes_to_a_permanent_node_and_its_machine_goes(
+    gcs_cluster, cloud, lodger, consent
+):
+    group, run = lodger({consent: True})
     run(1)
     run(400)
     permanent = gcs_cluster.add_node({"CPU": 2}, simulated=True)
@@ -304,15 +323,39 @@ def test_a_small_group_moves_to_a_permanent_node_and_its_machine_goes(gcs_cluste
 
 
 @pytest.mark.parametrize("reason", ["too soon", "turned off", "uses a GPU", "cordoned"])
-def test_a_small_group_is_left_alone(gcs_cluster, client, cloud, lodger, reason):
+def test_a_movable_group_is_left_alone(gcs_cluster, client, cloud, lodger, reason):
     _, run = lodger(consolidate_below=0 if reason == "turned off" else 0.1)
     if reason == "uses a GPU":
-        assert client.placement_group([{"GPU": 1}]).wait()
+        assert client.placement_group([{"GPU": 1}], preemptible=True).wait()
     if reason == "cordoned":
         client.cordon_node(client.nodes()[0].node_id)
     gcs_cluster.add_node({"CPU": 8, "GPU": 8}, simulated=True)
     run(1)
     run(300 if reason == "too soon" else 5000)
+    assert not any(node.HasField("drain_deadline") for node in client.nodes())
+
+
+def test_a_group_that_never_agreed_to_it_is_not_moved(gcs_cluster, client, lodger):
+    _, run = lodger(policy={})
+    gcs_cluster.add_node({"CPU": 2}, simulated=True)
+    run(1)
+    run(5000)
+    assert not any(node.HasField("drain_deadline") for node in client.nodes())
+
+
+def test_nor_is_one_that_comes_just_before_the_drain(gcs_cluster, client, lodger, monkeypatch):
+    _, run = lodger()
+    gcs_cluster.add_node({"CPU": 1}, simulated=True)
+    late, drain = [], client.api.drain_node
+
+    def drain_too_late(*arguments, **keywords):
+        late.append(client.placement_group([{"GPU": 8}]).wait())
+        return drain(*arguments, **keywords)
+
+    monkeypatch.setattr(client.api, "drain_node", drain_too_late)
+    run(1)
+    run(400, rounds=1)
+    assert late == [True]
     assert not any(node.HasField("drain_deadline") for node in client.nodes())
 
 

@@ -96,6 +96,11 @@ class Policy(NamedTuple):
     time_limit: float | None = None
 
 
+def is_movable(policy: Policy | spec_pb2.Policy) -> bool:
+    """Whether a group has agreed that its work may be stopped on nodes that are fit for use."""
+    return policy.preemptible or policy.upgrade
+
+
 @dataclass(frozen=True, eq=False)
 class Requirements:
     """A group's options and policy. Groups that ask for the same share one instance."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gcs.autoscaler.planning.snapshot import ClusterSnapshot
 from gcs.core.placement import Candidate
-from gcs_common.model.requirements import parse_option
+from gcs_common.model.requirements import is_movable, parse_option
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 
@@ -18,7 +18,8 @@ def dispensable(
 ) -> Iterator[frozenset[str]]:
     """Those of some sets of nodes that can all be emptied, with nothing going to `avoided` nodes.
 
-    A group that also has bundles elsewhere stays, since its whole gang would have to restart.
+    A group stays unless it has agreed to be moved. So does one that also has bundles elsewhere,
+    since its whole gang would have to restart.
     """
     residents = defaultdict(list)
     for group in groups:
@@ -39,7 +40,8 @@ def dispensable(
 
 def _may_move(group: PlacementGroupTableData, node_ids: frozenset[str]) -> bool:
     settled = group.state == group.CREATED and not group.HasField("notice")
-    return settled and all(node.node_id in node_ids for node in group.endpoints)
+    within = all(node.node_id in node_ids for node in group.endpoints)
+    return is_movable(group.policy) and settled and within
 
 
 def _move(

@@ -54,4 +54,4 @@ class Offer:
 
     def add_to(self, cluster: Cluster, node_id: str) -> None:
         """Give a cluster one such node."""
-        cluster.add_node(node_id, self.units, {**self.labels, NODE_ID: node_id})
+        cluster.add_node(node_id, self.units, {**self.labels, NODE_ID: node_id}, launched=True)

@@ -100,7 +100,8 @@ class ClusterSnapshot:
 
     def _add_real(self, node: Node) -> None:
         node_id, total = node.node_id, _units(_pairs(node.resources_total))
-        self.cluster.add_node(node_id, total, dict(_pairs(node.labels)))
+        labels = dict(_pairs(node.labels))
+        self.cluster.add_node(node_id, total, labels, launched=bool(node.instance_id))
         free = _units(_pairs(node.resources_available))
         self.cluster.assume_free(node_id, free, _shares(tuple(node.gpus_available[:])))
 

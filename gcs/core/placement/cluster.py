@@ -31,13 +31,15 @@ class Cluster:
     def __len__(self) -> int:
         return len(self.catalog.rows)
 
-    def add_node(self, node_id: str, total: Resources, labels: Mapping[str, str]) -> None:
-        """Add an empty, usable node."""
+    def add_node(
+        self, node_id: str, total: Resources, labels: Mapping[str, str], *, launched: bool = False
+    ) -> None:
+        """Add an empty, usable node. One that an autoscaler `launched` is used last."""
         if node_id in self:
             raise ValueError(f"the cluster already has the node {node_id!r}")
         free = dict(total)
         node = NodeCapacity(node_id, dict(labels), free, (UNIT,) * (free.get(GPU, 0) // UNIT))
-        self._set_node(self.catalog.add(node_id, free, node.labels), node)
+        self._set_node(self.catalog.add(node_id, free, node.labels), node, launched)
 
     def assume_free(self, node_id: str, free: Resources, devices: tuple[int, ...]) -> None:
         """Set what is free on a node, for a copy of a cluster that does not know its bundles."""
@@ -126,7 +128,7 @@ class Cluster:
         """Tell the packing policy what was asked for; call it once for each new group."""
         self.packing.observe(option)
 
-    def _set_node(self, row: int, node: NodeCapacity) -> None:
-        self.table.set_node(row, node)
-        self.blank.set_node(row, node)
+    def _set_node(self, row: int, node: NodeCapacity, launched: bool = False) -> None:
+        self.table.set_node(row, node, launched)
+        self.blank.set_node(row, node, launched)
         self.blank.sync()

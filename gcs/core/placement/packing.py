@@ -7,7 +7,7 @@ The cost of a node is the GPU capacity that placing the bundle there is expected
 - by breaking into an idle node, which a bundle of several GPUs could have had;
 - by using a kind of node that other bundles' selectors insist on.
 
-Among equals, and until a GPU has been asked for, the fullest node wins.
+Among equals, and until a GPU has been asked for, permanent nodes win, and then the fullest.
 """
 
 from collections import Counter

@@ -12,6 +12,7 @@ from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
 from gcs_common.model.requirements import Bundle
 
 _CACHED_RESOURCES = 64
+_LAUNCHED_SLACK = 64 * UNIT << 10
 
 
 class CapacityTable:
@@ -20,7 +21,8 @@ class CapacityTable:
     gpu_room: see `NodeCapacity.gpu_room`.
     parts: for each row, a column of what is free on its partly used devices, padded with zeros.
     idle_gpus: the node's number of devices if none of them is in use, else 0.
-    slack: all that is free, as one number in which a GPU outweighs a thousand CPUs.
+    slack: all that is free, as one number in which a GPU outweighs a thousand CPUs. A launched node
+        counts as emptier than any permanent one, since it can be given back once it is idle.
     stamp: the `clock` at which the row last changed.
     """
 
@@ -32,7 +34,7 @@ class CapacityTable:
         self.clock = 0
         self.stale: dict[int, None] = {}
         self._custom: dict[str, Ints] = {}
-        self._bind(np.zeros((7, 0), np.int64))
+        self._bind(np.zeros((8, 0), np.int64))
 
     def _bind(self, grid: Ints) -> None:
         self._grid = grid
@@ -41,8 +43,9 @@ class CapacityTable:
         self.idle_gpus: Ints = grid[4]
         self.slack: Ints = grid[5]
         self.stamp: Ints = grid[6]
+        self._extra_slack: Ints = grid[7]
 
-    def set_node(self, row: int, node: NodeCapacity) -> None:
+    def set_node(self, row: int, node: NodeCapacity, launched: bool) -> None:
         """Give a row to a node that has joined, or to `VACANT`."""
         if row >= len(self.nodes):
             size = self.catalog.size
@@ -54,6 +57,7 @@ class CapacityTable:
         for column in self._custom.values():
             column[row] = 0
         self.usable[row] = node is not VACANT
+        self._extra_slack[row] = launched * _LAUNCHED_SLACK
         self.put(row, node)
 
     def put(self, row: int, node: NodeCapacity) -> None:
@@ -122,7 +126,7 @@ class CapacityTable:
         gpu = common[GPU][row] = free.get(GPU, 0)
         room = self.gpu_room[row] = node.gpu_room()
         self.idle_gpus[row] = len(devices) if gpu == len(devices) * UNIT else 0
-        self.slack[row] = (gpu << 10) + cpu + (memory >> 20)
+        self.slack[row] = (gpu << 10) + cpu + (memory >> 20) + self._extra_slack.item(row)
         self.stamp[row] = self.clock = self.clock + 1
         if self._custom:
             for name in self._custom.keys() & free.keys():

@@ -18,7 +18,8 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     state.accounts.count_node(node, 1)
     if record.instance_id:
         state.instances[record.instance_id] = node
-    state.capacity.add_node(node.id, tuple(node.total.items()), node.labels)
+    total = tuple(node.total.items())
+    state.capacity.add_node(node.id, total, node.labels, launched=bool(record.instance_id))
     _update_usability(state, node)
     if not restored:
         _save(state, node)

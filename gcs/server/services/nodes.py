@@ -107,7 +107,8 @@ class NodeService:
         if request.HasField("deadline_seconds"):
             seconds = limits.check_seconds(request.deadline_seconds, "deadline_seconds")
         by = str(call.principal)
-        drain = partial(self._scheduler.drain, request.node_id, seconds, request.only_if_idle, by)
+        terms = seconds, request.only_if_idle, by, request.only_if_movable
+        drain = partial(self._scheduler.drain, request.node_id, *terms)
         self._change(call, request, drain, pb.DrainNodeResponse)
 
     def undrain_node(self, call: Call, request: pb.UndrainNodeRequest) -> None:

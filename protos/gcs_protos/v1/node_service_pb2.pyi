@@ -283,6 +283,7 @@ class DrainNodeRequest(google.protobuf.message.Message):
     NODE_ID_FIELD_NUMBER: builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
     ONLY_IF_IDLE_FIELD_NUMBER: builtins.int
+    ONLY_IF_MOVABLE_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Optional; makes a retry safe."""
     node_id: builtins.str
@@ -291,6 +292,10 @@ class DrainNodeRequest(google.protobuf.message.Message):
     """Seconds from now by which its groups must have left. Unset means the daemon's default."""
     only_if_idle: builtins.bool
     """Fails with FAILED_PRECONDITION, and changes nothing, if the node holds or is promised a bundle."""
+    only_if_movable: builtins.bool
+    """Likewise, if it holds or is promised a bundle of a group whose policy has neither preemptible
+    nor upgrade.
+    """
     def __init__(
         self,
         *,
@@ -298,9 +303,10 @@ class DrainNodeRequest(google.protobuf.message.Message):
         node_id: builtins.str = ...,
         deadline_seconds: builtins.float | None = ...,
         only_if_idle: builtins.bool = ...,
+        only_if_movable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node_id", b"node_id", "only_if_idle", b"only_if_idle", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node_id", b"node_id", "only_if_idle", b"only_if_idle", "only_if_movable", b"only_if_movable", "request_id", b"request_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_seconds", b"_deadline_seconds"]) -> typing.Literal["deadline_seconds"] | None: ...
 
 Global___DrainNodeRequest: typing_extensions.TypeAlias = DrainNodeRequest

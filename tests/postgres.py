@@ -56,7 +56,8 @@ def cut_sessions(url):
 
 
 @contextmanager
-def run_postgres():
+def run_postgres(primary=None):
+    """A new server, or a standby of another."""
     with tempfile.TemporaryDirectory(prefix="gcs-postgres-") as scratch:
         folder, programs = Path(scratch), bin_dir("postgresql")
         how = {"cwd": folder}
@@ -69,10 +70,14 @@ def run_postgres():
                 programs = bin_dir("postgresql", tools=folder)
         with socket.create_server(("127.0.0.1", 0)) as free:
             server = Postgres(free.getsockname()[1], secrets.token_hex(8))
+        server.password = (primary or server).password
         (folder / "password").write_text(server.password)
         (folder / "password").chmod(0o644)
         initdb = [programs / "initdb", "--pgdata=data", "--username=admin", "--pwfile=password"]
         initdb += ["--auth=scram-sha-256", "--no-locale", "--encoding=UTF8", "--no-sync"]
+        if primary:
+            initdb = [programs / "pg_basebackup", "--pgdata=data", "--write-recovery-conf"]
+            initdb += ["--checkpoint=fast", "--no-sync", f"--dbname={primary.url('', 'admin')}"]
         subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, **how)
         command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(server.port)]
         command += ["--unix-socket-directories=", "--log-min-messages=panic"]
@@ -82,7 +87,8 @@ def run_postgres():
                 assert process.poll() is None, "PostgreSQL did not start"
                 # As in a hosted database, the daemons' role is no superuser.
                 role = f"CREATE ROLE gcs LOGIN CREATEDB PASSWORD '{server.password}'"
-                query(server.url("postgres", "admin"), role)
+                if not primary:
+                    query(server.url("postgres", "admin"), role)
                 yield server
             finally:
                 process.send_signal(signal.SIGQUIT)

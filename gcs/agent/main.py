@@ -104,6 +104,7 @@ async def _serve(
     daemon = offer.as_others_see(target.addresses[0], identity.daemon_host)
     bound = listen(server, offer.listen_address(settings, daemon), certificate.current)
     advertised = offer.advertised_address(settings, bound, daemon)
+    offer.add_implicit_resources(spec, settings, advertised.host)
     await server.start()
     link = Link(connection, identity, holder, advertised.target)
     # Submitters lose the connection before their work is killed, and so blame the node.

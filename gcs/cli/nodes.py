@@ -14,6 +14,7 @@ from gcs.cli.output import Colored
 from gcs_client import Client, GangResourceRequest, Node
 from gcs_common.model import labels
 from gcs_common.model.quantities import CPU, GPU, MEMORY
+from gcs_common.model.ray_names import IMPLICIT
 
 _COLUMNS = (CPU, GPU, MEMORY)
 _GROUPS_NAMED = 2
@@ -70,6 +71,7 @@ def print_nodes(listed: Sequence[Node], waiting: Mapping[str, list[str]], indent
     rows: list[output.Row] = []
     for node in listed:
         others = sorted(name for name in node.resources_total if name not in _COLUMNS)
+        others = [name for name in others if not name.startswith(IMPLICIT)]
         rest = [f"{name}={_use(node, name)}" for name in others] + [_own_labels(node)]
         uses = [_use(node, name) for name in offered]
         uses += [_reserved(node, waiting) or "-"] * reserving

@@ -9,6 +9,7 @@ from gcs.cli.demand import print_demand, title, trouble
 from gcs.cli.groups import print_groups
 from gcs.cli.nodes import print_nodes, reserved_for, state
 from gcs_client import Client, GangResourceRequest, Node
+from gcs_common.model.ray_names import IMPLICIT
 
 _ROWS = 10
 
@@ -75,6 +76,7 @@ def _totals(nodes: Sequence[Node]) -> str:
     uses = [
         f"{text.amount(name, total[name] - free[name])}/{text.amount(name, total[name])} {name}"
         for name in sorted(total)
+        if not name.startswith(IMPLICIT)
     ]
     return text.some(uses, most=6)
 

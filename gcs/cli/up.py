@@ -10,6 +10,7 @@ from gcs.cli.server import announce, announce_dashboard, serve, stop_on_signal
 from gcs.cli.settings import with_settings
 from gcs.logs import LogFormat, LogLevel
 from gcs.server.settings import Settings
+from gcs_common.model.ray_names import HEAD_RESOURCE
 from gcs_common.transport.target import Target
 
 
@@ -26,8 +27,10 @@ def up(
     log_level: options.Level = LogLevel.INFO,
 ) -> None:
     """Start a daemon and offer this machine to it, until Ctrl-C."""
+    # Ray's autoscaler needs a head with an instance id, which is a node of its own.
+    head = {} if no_detect or settings.ray_listen else {HEAD_RESOURCE: 1.0}
     offer = NodeSettings(
-        resources=node.node_resources(cpus, gpus, memory, resource),
+        resources=head | node.node_resources(cpus, gpus, memory, resource),
         labels=options.parse_pairs(label or (), "--label"),
         detect=not no_detect,
     )

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from gcs_common.model import labels
 from gcs_common.model.quantities import CPU, GPU
+from gcs_common.model.ray_names import IMPLICIT
 from gcs_protos.v1.node_pb2 import Node
 
 Json: TypeAlias = dict[str, Any]
@@ -85,7 +86,7 @@ class Fleet:
                     total, pair = offered[name], sums[name]
                     pair[0] += total - available[name]
                     pair[1] += total
-        return dict(sums)
+        return {name: pair for name, pair in sums.items() if not name.startswith(IMPLICIT)}
 
     @cached_property
     def map(self) -> list[Json]:

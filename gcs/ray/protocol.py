@@ -10,6 +10,7 @@ import structlog
 from gcs.ray import views
 from gcs.ray.rotation import Rotation
 from gcs_common.model.demand import PresentNodes
+from gcs_common.model.ray_names import HEAD_RESOURCE
 from gcs_protos.ray import autoscaler_pb2 as pb
 from gcs_protos.v1 import autoscaler_service_pb2 as daemon_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
@@ -25,7 +26,6 @@ log = structlog.get_logger()
 Caller: TypeAlias = dict[str, Any]
 """The keywords with which to call the daemon on a caller's behalf."""
 
-HEAD_RESOURCE = "node:__internal_head__"
 
 _GANGS_SHOWN = 1000
 """As many as Ray shows. Its planner takes half a minute for them."""

@@ -36,6 +36,7 @@ _CREATE = f"""
             SELECT FROM pg_tables WHERE schemaname = current_schema AND tablename = 'gcs_term'
         ) THEN
             CREATE TABLE gcs_term AS SELECT 0::bigint AS term, {FORMAT_VERSION} AS format_version;
+            ALTER TABLE gcs_term REPLICA IDENTITY FULL;
             CREATE TABLE gcs_records (
                 kind text COLLATE "C", key bigint, record bytea NOT NULL, PRIMARY KEY (kind, key)
             );
@@ -55,6 +56,19 @@ _END_FORMER_WRITER = """
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
 _BECOME_WRITER = "SELECT pg_advisory_lock('gcs_term'::regclass::oid::int, 2)"
+
+# A published table without a key takes no updates. Version 0.1.0 made it without this setting.
+_ALLOW_PUBLICATION = """
+    DO $$ BEGIN
+        IF EXISTS (
+            SELECT FROM pg_class, pg_publication_tables
+            WHERE oid = 'gcs_term'::regclass AND relreplident = 'd'
+            AND schemaname = current_schema AND tablename = 'gcs_term'
+        ) THEN
+            ALTER TABLE gcs_term REPLICA IDENTITY FULL;
+        END IF;
+    END $$
+"""
 
 _BEGIN_TERM = """
     UPDATE gcs_term SET term = greatest(term + 1, %(at_least)s::bigint)
@@ -133,6 +147,7 @@ class PostgresStore:
                 self._session = PostgresSession(self._database, _SETUP)
                 self._session.run(_END_FORMER_WRITER)
                 self._session.run(_BECOME_WRITER)
+                self._session.run(_ALLOW_PUBLICATION)
                 self._term, version = self._term_and_version()
             if version < FORMAT_VERSION:
                 self._migrate(version)

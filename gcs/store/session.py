@@ -18,7 +18,11 @@ TIMEOUT = 5.0
 
 # libpq ends a password at its first "@" or "/", and would quote the rest as a host or a database.
 _URL = re.compile(r"postgres(?:ql)?://(?:[^@/]*@)?[^@]*")
-_DEFAULTS: dict[str, Any] = {"application_name": "gcs-placement", "connect_timeout": int(TIMEOUT)}
+_DEFAULTS: dict[str, Any] = {
+    "application_name": "gcs-placement",
+    "connect_timeout": int(TIMEOUT),
+    "target_session_attrs": "read-write",  # Of several hosts, the primary.
+}
 
 
 class DatabaseUrl:

@@ -335,8 +335,9 @@ def test_each_change_is_logged_once_with_who_made_it(log_format):
     with LocalCluster(log_format=log_format) as cluster:
         admin = cluster.client()
         name = 'heidi" by=root'
-        with Caller(cluster.address, admin.create_token(name, "user")) as user:
+        with Caller(cluster.address, admin.create_token(name, "user", namespace="nlp")) as user:
             request = pb.CreatePlacementGroupsRequest(request_id="1", groups=[group_spec()] * 2)
+            request.namespace = "default"
             user.call(request)
             ids = [group.placement_group_id for group in user.call(request).groups]
             with pytest.raises(NotFound):
@@ -347,7 +348,12 @@ def test_each_change_is_logged_once_with_who_made_it(log_format):
         owner = admin.list_tokens()[0].name
     expected = [
         {"method": "CreateToken", "by": owner, "name": name},
-        {"method": "CreatePlacementGroups", "by": name, "created": ",".join(ids)},
+        {
+            "method": "CreatePlacementGroups",
+            "by": name,
+            "namespace": "nlp",
+            "created": ",".join(ids),
+        },
         {"method": "RemovePlacementGroups", "by": name, "placement_group_ids": ",".join(ids)},
     ]
     for line, facts in zip(changes, expected, strict=True):

@@ -165,3 +165,25 @@ if os.fork() == 0:
 print(os.wait()[1], client.list_placement_groups() == [group])
 """
     assert run_python(code, gcs_cluster).split() == ["True", "True", "0", "True"]
+
+
+def test_a_program_with_an_open_executor_can_fork_workers(gcs_cluster):
+    gcs_cluster.add_node({"CPU": 1})
+    code = """
+import multiprocessing, os, grpc, gcs_client
+from concurrent.futures import ProcessPoolExecutor
+with gcs_client.connect().placement_group([{"CPU": 1}]).executor() as pool:
+    for n in range(60):
+        task = pool.submit(abs, -n)
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as children:
+            assert children.submit(abs, -n).result(60) == task.result(60) == n
+            refusal = children.submit(gcs_client.connect).exception(60)
+print("'spawn'" in str(refusal), "GRPC_ENABLE_FORK_SUPPORT" in os.environ)
+"""
+    assert run_python(code, gcs_cluster).split() == ["True", "False"]
+
+
+def test_a_plain_connect_reaches_the_fixtures_cluster(gcs_cluster):
+    node = gcs_cluster.add_node({"CPU": 1}, simulated=True)
+    with gcs_client.connect() as client:
+        assert [record.node_id for record in client.nodes()] == [node.id]

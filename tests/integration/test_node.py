@@ -2,14 +2,18 @@
 
 import os
 import signal
+import socket
+import sys
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 import gcs_client
 from gcs.agent.host import machine
 from gcs.agent.notice import parse_deadline
+from gcs_common.transport.target import Target
 from tests.integration.marks import is_running
 from tests.waiting import eventually
 
@@ -44,9 +48,56 @@ def test_a_node_offers_what_it_detects_and_what_it_is_given(start_node, client):
     flags = ["--memory=1.5Gi", "--gpus=0", "--resource=disk=2", "--label=zone=a", "--node-type=t"]
     agent = start_node(*flags)
     (node,) = client.nodes()
-    assert node.resources_total == {"CPU": machine.cpus(), "memory": 3 << 29, "disk": 2}
+    given = {"memory": 3 << 29, "disk": 2}
+    assert node.resources_total == {"CPU": machine.cpus(), "node:127.0.0.1": 1, **given}
     assert (node.node_id, node.labels["zone"], node.node_type) == (agent.node_id, "a", "t")
     assert node.address.startswith("127.0.0.1:")
+
+
+def test_rays_implicit_resources_choose_a_node(start_node, client):
+    first = start_node("--gpus=0", "--label=ray.io/accelerator-type=L4")
+    second = start_node("--gpus=0", "--listen=127.0.0.2")
+    asked = {"node:127.0.0.2": second, "node:127.0.0.1": first, "accelerator_type:L4": first}
+    for name, agent in asked.items():
+        group = client.placement_group([{"CPU": 0.1, name: 0.001}])
+        assert group.ready().result(60).bundles[0].node_id == agent.node_id
+
+
+@pytest.mark.parametrize("chosen", ["", "/chosen:"])
+def test_work_finds_the_agents_python_before_the_systems(start_node, client, chosen):
+    start_node("--no-detect", "--cpus=1", PATH=f"{chosen}/usr/bin:/bin")
+    assert client.submit(["python", "-c", "import gcs_client"]).result(60) == 0
+    with client.placement_group([CPU]).executor() as pool:
+        path = pool.submit(os.getenv, "PATH").result(60)
+    assert path == f"{chosen}{Path(sys.executable).parent}:/usr/bin:/bin"
+
+
+def test_work_goes_straight_to_a_private_address_despite_https_proxy(
+    gcs_cluster, start_node, start
+):
+    # On Linux this address leads to the machine itself, and yet is not loopback.
+    start_node("--no-detect", "--cpus=1", "--advertise=0.0.0.0")
+    code = "import gcs_client; group = gcs_client.connect().placement_group([{'CPU': 1}]); "
+    code += "print(group.executor().submit(abs, -7).result(60))"
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        program = start(gcs_cluster, "-c", code, https_proxy=url, no_proxy="", no_grpc_proxy="")
+        assert program.communicate(timeout=120)[0] == "7\n"
+
+
+@pytest.mark.parametrize(
+    ("host", "grpc_proxy", "direct"),
+    [
+        *[(host, "", True) for host in ("10.1.2.3", "100.64.0.1", "[fd00::1]", "n1", "n.internal")],
+        *[(host, "", False) for host in ("8.8.8.8", "gcs.example.com")],
+        ("10.1.2.3", "http://proxy:3128", False),
+    ],
+)
+def test_which_addresses_are_reached_without_a_proxy(monkeypatch, host, grpc_proxy, direct):
+    monkeypatch.setenv("grpc_proxy", grpc_proxy)
+    target = Target.discover(host, "token")
+    _, options = target.channel_settings(target.addresses[0])
+    assert (("grpc.enable_http_proxy", 0) in options) == direct
 
 
 def test_tasks_get_devices_from_the_agents_own_list(start_node, client):

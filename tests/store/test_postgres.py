@@ -9,7 +9,7 @@ import pytest
 from gcs.store import Standby, StoreError, Table, leadership, open_store
 from gcs_common.model.errors import FailedPrecondition, GcsError
 from tests.chaos.faults import frozen
-from tests.postgres import daemon_sessions, query
+from tests.postgres import daemon_sessions, query, run_postgres
 from tests.store.leading import lead
 
 ONE_RECORD = {Table.NODES: {1: b"n"}}
@@ -160,3 +160,25 @@ def test_no_error_shows_the_password(postgres, url, cause):
     with pytest.raises(GcsError, match=cause) as caught:
         open_store(url.format(server=f"127.0.0.1:{postgres.port}"), 60)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_of_two_hosts_the_primary_is_found(connect):
+    with run_postgres() as primary:
+        url = primary.new_database()
+        with run_postgres(primary) as standby:
+            store = connect(url.replace("@", f"@127.0.0.1:{standby.port},"))
+            lead(store)
+            store.commit(ONE_RECORD)
+            assert store.read(Table.NODES) == [(1, b"n")]
+
+
+@pytest.mark.parametrize("made_by_the_first_release", [False, True])
+def test_a_publication_of_all_tables_has_no_effect(connect, database, made_by_the_first_release):
+    store = connect()
+    if made_by_the_first_release:
+        query(database, "ALTER TABLE gcs_term REPLICA IDENTITY DEFAULT")
+    query(database.replace("//gcs:", "//admin:"), "CREATE PUBLICATION everything FOR ALL TABLES")
+    lead(store)
+    store.commit(ONE_RECORD)
+    store.commit({Table.NODES: {1: None}, Table.ENDED_JOBS: {1: None}})
+    assert (store.begin_term(), store.read(Table.NODES)) == (1, [])

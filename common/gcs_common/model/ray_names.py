@@ -1,6 +1,11 @@
-"""The names by which a client finds what a bridge has made on a Ray cluster."""
+"""Ray's implicit resources, and the names by which a client finds what a bridge has made."""
 
 from collections.abc import Mapping
+
+NODE_PREFIX, MODEL_PREFIX = "node:", "accelerator_type:"
+IMPLICIT = (NODE_PREFIX, MODEL_PREFIX)
+"""How the resources begin that say what a node is. Bundles ask for 0.001 of one to land there."""
+HEAD_RESOURCE = f"{NODE_PREFIX}__internal_head__"
 
 BRIDGE_PREFIX = "ray-bridge."
 """How the id of a bridge's agent begins. That id is the Ray namespace of its native groups."""

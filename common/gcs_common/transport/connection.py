@@ -24,7 +24,7 @@ from gcs_common.model.errors import (
     Unavailable,
     from_status,
 )
-from gcs_common.transport import retries
+from gcs_common.transport import forking, retries
 from gcs_common.transport.calls import ClientCall, Stream, Unary, same
 from gcs_common.transport.failures import translate
 from gcs_common.transport.feed import Feed
@@ -55,6 +55,7 @@ class Connection:
     """A thread-safe channel to a daemon or an agent. Calls start in the order they are made."""
 
     def __init__(self, target: Target, request_limit: int = limits.REQUEST_BYTES) -> None:
+        forking.prepare()
         self.target = target
         self.opened: Future[None] = Future()
         """Done once a server has accepted the token, or a failure shows that none will."""

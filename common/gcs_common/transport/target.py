@@ -72,7 +72,8 @@ class Target:
         options: dict[str, int | str] = {**_CHANNEL_OPTIONS}
         if len(self.addresses) > 1:
             options.update(_FAILOVER_OPTIONS)
-        if address.is_loopback:
+        # https_proxy is there for the internet. Only grpc_proxy says that a cluster is behind one.
+        if address.is_loopback or (address.is_private and not os.environ.get("grpc_proxy")):  # noqa: SIM112
             options["grpc.enable_http_proxy"] = 0
         if address.plaintext:
             return None, list(options.items())

@@ -14,6 +14,7 @@ DAEMON_NAME = "daemon.gcs.internal"
 DEFAULT_PORT = 7420
 
 _PLAINTEXT = "http://"
+_PRIVATE_DOMAINS = (".internal", ".local", ".svc")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
 _TOKEN = re.compile(r"(?P<secret>[\w:-]+)(?:\.(?P<root>[\w-]+))?", re.ASCII)
 
@@ -90,6 +91,14 @@ class Address(NamedTuple):
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the address, or the form of the name, shows that it is not on the internet."""
+        try:
+            return not ipaddress.ip_address(self.host).is_global
+        except ValueError:
+            return "." not in self.host or self.host.rstrip(".").lower().endswith(_PRIVATE_DOMAINS)
 
     @property
     def target(self) -> str:

@@ -4,6 +4,8 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
 
 from gcs.agent.host.gpus import VISIBLE, Gpu
 from gcs_common.model.errors import FailedPrecondition, quote
@@ -14,6 +16,7 @@ from gcs_protos.v1.work_pb2 import Setting
 _SECRETS = ("GCS_TOKEN", "GCS_NODE_TOKEN", "GCS_STORE")
 # An agent may itself have been started by a job.
 _OF_A_JOB = ("GCS_JOB_ID", "GCS_ARRAY_INDEX")
+_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _THREADS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -32,7 +35,18 @@ def thread_count(resources: Resources, processes: int = 1) -> int:
 def inherited(threads: int) -> dict[str, str]:
     """The variables that a submitter may override."""
     env = {**os.environ, "PYTHONUNBUFFERED": "1", **dict.fromkeys(_THREADS, str(threads))}
+    env["PATH"] = _with_own_python(env.get("PATH") or os.defpath)
     return {name: value for name, value in env.items() if name not in _SECRETS + _OF_A_JOB}
+
+
+@cache
+def _with_own_python(path: str) -> str:
+    """The agent's Python comes before the system's, and after any that its operator has chosen."""
+    own, folders = str(Path(sys.executable).parent), path.split(":")
+    if own not in folders:
+        system = (at for at, folder in enumerate(folders) if folder in _SYSTEM_FOLDERS)
+        folders.insert(next(system, len(folders)), own)
+    return ":".join(folders)
 
 
 def identity(

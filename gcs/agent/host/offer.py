@@ -7,7 +7,7 @@ from gcs.agent.host import gpus, machine
 from gcs.agent.host.gpus import Gpu
 from gcs.agent.link.link import new_node_id
 from gcs.agent.settings import NodeSettings
-from gcs_common.model import labels
+from gcs_common.model import labels, ray_names
 from gcs_common.model.errors import FailedPrecondition
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name
@@ -36,6 +36,15 @@ def describe_node(settings: NodeSettings, claims: ExitStack) -> tuple[NodeSpec, 
     if len(models) == 1 and (model := models.pop()):
         spec.labels.setdefault(labels.ACCELERATOR_TYPE, model)
     return spec, devices
+
+
+def add_implicit_resources(spec: NodeSpec, settings: NodeSettings, host: str) -> None:
+    """Offer one of each resource by which Ray's programs choose a node, unless it was given."""
+    if settings.detect or settings.instance_id:
+        model = spec.labels.get(labels.ACCELERATOR_TYPE)
+        spec.resources.setdefault(ray_names.NODE_PREFIX + host, 1)
+        if model:
+            spec.resources.setdefault(ray_names.MODEL_PREFIX + model, 1)
 
 
 def as_others_see(daemon: Address, public_host: str) -> Address:

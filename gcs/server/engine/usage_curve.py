@@ -14,11 +14,10 @@ from gcs.core import HALF_LIFE
 from gcs_common.model import limits
 from gcs_common.model.quantities import CPU, GPU, MEMORY
 from gcs_common.model.quotas import is_model
+from gcs_common.model.ray_names import NODE_PREFIX
 from gcs_protos.v1.usage_pb2 import UsagePoint
 
 _DECAY = math.log(2) / HALF_LIFE
-_RAY_NODE = "node:"
-"""Ray's resources of this kind name a node, so there is no end to them."""
 
 Rows = Iterator[tuple[int, bytes | None]]
 """Points to store, by their whole second; None deletes."""
@@ -111,7 +110,8 @@ class UsageCurve:
     def _has_room_for(self, key: str) -> bool:
         if key in (CPU, GPU, MEMORY) or is_model(key):
             return True
-        return len(self._keys) < limits.USAGE_KEYS and not key.startswith(_RAY_NODE)
+        # Ray's resources of this kind name a node, so there is no end to them.
+        return len(self._keys) < limits.USAGE_KEYS and not key.startswith(NODE_PREFIX)
 
 
 def _totals(point: UsagePoint, time: float) -> list[float]:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.agent.fake_nvml import driver, machine  # noqa: F401
 from tests.postgres import run_postgres
 
 pytest.register_assert_rewrite("tests.core.invariants")

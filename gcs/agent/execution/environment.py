@@ -75,7 +75,7 @@ def devices(gpus: Sequence[Gpu], own: Iterable[int], visible: Iterable[int]) -> 
         "GCS_DEVICES": ",".join(gpus[position].name for position in own),
         VISIBLE: ",".join(gpus[position].name for position in visible),
     }
-    if VISIBLE not in os.environ and any(gpu.uuid for gpu in gpus):
+    if any(gpu.device for gpu in gpus):
         # These numbers are NVML's, and by default CUDA would put the fastest device first.
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return env

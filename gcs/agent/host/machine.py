@@ -1,7 +1,9 @@
 """Finds the CPUs and memory that this process may use, within its affinity and cgroups."""
 
 import os
+import socket
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +30,17 @@ def memory(proc: Path = _PROC) -> int:
         for name in ("memory.max", "memory.limit_in_bytes"):
             bounds += [int(word) for word in _words(folder / name) if word.isdigit()]
     return min(bounds)
+
+
+def lock(key: str, claims: ExitStack) -> bool:
+    """Keep something from the other agents here until `claims` ends, unless one of them has it."""
+    # An abstract socket's name is seen by every user, and is freed however its owner dies.
+    holder = claims.enter_context(socket.socket(socket.AF_UNIX))
+    try:
+        holder.bind(f"\0gcs-placement/{key}")
+    except OSError:
+        return False
+    return True
 
 
 class FatalLimit(NamedTuple):

@@ -11,6 +11,7 @@ SUITES = [
     "tasks",
     "on_ray",
     "cli",
+    "submission",
     "queueing",
     "processes",
     "scale",

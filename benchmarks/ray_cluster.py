@@ -62,7 +62,10 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 def add_ray_node(
-    cluster: Any, resources: Mapping[str, float], labels: Mapping[str, str] | None = None
+    cluster: Any,
+    resources: Mapping[str, float],
+    labels: Mapping[str, str] | None = None,
+    dashboard_port: int | None = None,
 ) -> Any:
     """Start a node of a `ray.cluster_utils.Cluster`; the first is its head."""
     custom = dict(resources)
@@ -73,7 +76,9 @@ def add_ray_node(
         resources=custom,
         labels=dict(labels or {}),
         node_ip_address="127.0.0.1",
-        include_dashboard=False,
+        include_dashboard=dashboard_port is not None,
+        dashboard_host="127.0.0.1",
+        dashboard_port=dashboard_port,
         object_store_memory=1 << 30,
     )
 
@@ -97,6 +102,20 @@ def ray_cluster(nodes: Sequence[Mapping[str, float]], **settings: str) -> Iterat
             log_to_driver=False,
         )
         yield cluster
+
+
+@contextmanager
+def ray_jobs_cluster(resources: Mapping[str, float]) -> Iterator[str]:
+    """One Ray node with the dashboard, which serves Ray Jobs; yields the dashboard's address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ray_environment(), ExitStack() as cleanup:
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(shutdown_at_exit=False)
+        cleanup.callback(cluster.shutdown)
+        add_ray_node(cluster, resources, dashboard_port=port)
+        yield f"http://127.0.0.1:{port}"
 
 
 def autoscaling_config(

@@ -46,6 +46,16 @@ class JobHandle:
     def _state(self) -> Future[str]:
         return then(self._api.get_job(self.id), lambda r: JobRecord.State.Name(self._keep(r).state))
 
+    def _members(self, state: str | Iterable[str]) -> Future[list[Self]]:
+        listing = self._api.list_jobs(states=state, array_id=self.id, all_namespaces=True)
+        return then(
+            listing,
+            lambda records: [
+                type(self)(self._api, record)
+                for record in sorted(records, key=lambda record: record.array_index)
+            ],
+        )
+
     def _ended(self) -> Future[JobRecord]:
         """One call serves every wait, however often those time out."""
         if self._end is None or (self._end.done() and self._end.exception()):
@@ -63,6 +73,8 @@ class JobHandle:
     def _exec(
         self, command: runs.Command, rank: int, input: bytes
     ) -> subprocess.CompletedProcess[bytes]:
+        if not isinstance(input, bytes):
+            raise InvalidArgument(f"input: is {quote(input)}, must be bytes")
         words, stdout, stderr = list(runs.build_spec(command).command), bytearray(), bytearray()
         job = self._keep(self._api.get_job(self.id).result())
         token = self._api.group_token(RemoteCommand.group_of(job)).result()
@@ -91,6 +103,10 @@ class Job(JobHandle):
         """Fetch what its ranks have written so far, or the last `tail` lines of that."""
         return text_of(self._log(rank, attempt, tail))
 
+    def members(self, *, state: str | Iterable[str] = ()) -> list[Self]:
+        """Fetch the members that an array has made so far, by index."""
+        return self._members(state).result()
+
     def cancel(self, *, kill: bool = False) -> None:
         """Give its ranks notice and the grace period, or else kill them. It does not wait."""
         self._keep(self._api.cancel_job(self.id, kill=kill).result())
@@ -108,19 +124,24 @@ class Job(JobHandle):
 
 def text_of(pages: Iterable[ReadRunLogResponse]) -> str:
     """The output in a log, with a line wherever some is missing."""
-    parts = (
-        f"(gcs: {entry.remark})\n".encode() if entry.gap else entry.output.lines
-        for page in pages
-        for entry in page.entries
-    )
-    return b"".join(parts).decode(errors="replace")
+    text, writer = bytearray(), None
+    for entry in (entry for page in pages for entry in page.entries):
+        if lines := f"(gcs: {entry.remark})\n".encode() if entry.gap else entry.output.lines:
+            last, writer = (
+                writer,
+                (entry.gap, entry.attempt, entry.output.rank, entry.output.stderr),
+            )
+            if text and writer != last and not text.endswith(b"\n"):
+                text += b"\n"
+            text += lines
+    return text.decode(errors="replace")
 
 
 class SubmitKeywords(Keywords, runs.RunKeywords, total=False):
     """The keyword-only arguments of `submit`."""
 
     group: GroupHandle | str | None
-    after: JobHandle | str | Sequence[JobHandle | str]
+    after: JobHandle | str | Sequence[JobHandle | str] | None
     array: str | range | int | None
 
 
@@ -132,7 +153,8 @@ def submit(
         raise InvalidArgument("command: is a function, and a job takes a command. See `group.run`")
     keywords = dict(given)
     of_run = {key: keywords.pop(key) for key in runs.RunKeywords.__annotations__ if key in keywords}
-    after, existing = keywords.pop("after", ()), keywords.pop("group", None)
+    after, existing = keywords.pop("after", None), keywords.pop("group", None)
+    after = () if after is None else after
     request = SubmitJobRequest(
         name=arguments.text(group["name"], "name"),
         spec=runs.build_spec(command, **of_run),

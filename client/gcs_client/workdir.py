@@ -37,7 +37,7 @@ def send_folder(
 ) -> str:
     """Returns the id of the snapshot."""
     root = os.fsencode(Path(folder).expanduser())
-    if not os.path.isdir(root):  # noqa: PTH112
+    if not (folder and os.path.isdir(root)):  # noqa: PTH112
         raise InvalidArgument(f"workdir: {quote(folder)} is not a folder")
     try:
         # A file may change while it is sent, and the daemon may fail over.

@@ -50,8 +50,8 @@ def title(job: JobRecord) -> str:
 
 
 def typed(job: JobRecord) -> str:
-    """A job as the argument of a command."""
-    return shlex.quote(title(job))
+    """A job as the argument of a command. Those that share a group may share its name too."""
+    return shlex.quote(title(job)) if job.owns_group else text.short(job.job_id)
 
 
 def state(job: JobRecord) -> output.Colored:

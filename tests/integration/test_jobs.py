@@ -190,6 +190,51 @@ def test_jobs_take_turns_in_a_group_and_each_has_its_own_log(jobs):
     assert held.result(60) == 1 and "was removed" in held.record.reason
 
 
+def test_jobs_that_wait_their_turn_keep_their_order_through_the_loss_of_daemon_and_node(
+    gcs_cluster, client, marks
+):
+    node = gcs_cluster.add_node(CPU)
+    group = client.placement_group([CPU], name="shared", repair_timeout=0)
+    first = client.submit(HOLD, group=group, cwd=marks.folder)
+    gate = client.submit("true", [{"TPU": 1}])
+    gated = client.submit("true", group=group, after=gate)
+    later = [client.submit(f"echo {n} >> order", group=group, cwd=marks.folder) for n in range(6)]
+    assert {job.record.reason for job in later} == {"waiting for the earlier jobs of its group"}
+    with pytest.raises(ValueError, match="has 8 jobs that have not ended"):
+        client.get_job("shared")
+    later.pop(0).cancel()
+    marks.wait("0-0")
+    gcs_cluster.kill_daemon()
+    gcs_cluster.start_daemon()
+    gcs_cluster.add_node(CPU)
+    node.kill()
+    assert [job.result(60) for job in (first, *later)] == [1, 0, 0, 0, 0, 0]
+    assert (marks.folder / "order").read_text().split() == ["1", "2", "3", "4", "5"]
+    assert gated.state() == "PENDING"
+    gcs_cluster.add_node({"TPU": 1})
+    assert gated.result(60) == 0
+
+
+def test_a_log_keeps_its_writers_apart_and_has_no_other_rank_or_attempt(jobs):
+    job = jobs.submit("printf a$RANK", [CPU] * 2, after=None)
+    assert job.result(60) == 0 and sorted(job.logs().split()) == ["a0", "a1"]
+    with pytest.raises(ValueError, match="rank: is 2, and the job's last is 1"):
+        job.logs(rank=2)
+    with pytest.raises(ValueError, match="attempt: is 1, and the job's last is 0"):
+        job.logs(attempt=1)
+
+
+def test_pwd_is_the_folder_in_which_a_rank_starts(jobs, tmp_path):
+    job = jobs.submit(["printenv", "PWD", "OLDPWD"], cwd=tmp_path)
+    assert (job.result(60), job.logs()) == (1, f"{tmp_path}\n")
+
+
+def test_an_array_lists_its_members(jobs):
+    array = jobs.submit("exit $((GCS_ARRAY_INDEX % 2))", name="odd", array=4)
+    assert array.result(60) == 1 and len(array.members()) == 4
+    assert [job.name for job in array.members(state="failed")] == ["odd_1", "odd_3"]
+
+
 def test_a_refused_job_changes_nothing(jobs):
     jobs.submit("true", [{"TPU": 1}], name="taken")
     jobs.placement_group([CPU], name="group")
@@ -204,6 +249,7 @@ def test_a_refused_job_changes_nothing(jobs):
         (ValueError, "limit after %", {"array": "1-5%0"}),
         (ValueError, "bytes of members", {"array": 100_000, "env": {"A": "a" * 2000}}),
         (ValueError, "command and env", {"env": {"A": "a" * (1 << 20)}}),
+        (ValueError, "'' is not a folder", {"workdir": ""}),
         (ValueError, "stall_timeout", {"stall_timeout": -1}),
         (ValueError, "did you mean 'priority'", {"prority": 1}),
         (ValueError, "no other argument", {"group": "0" * 24, "priority": 1}),

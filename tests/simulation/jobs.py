@@ -61,6 +61,8 @@ class JobSimulation(Simulation):
         if job.array_id and (limit := jobs[job.array_id].array.limit):
             live = [j for j in jobs.values() if j.array_id == job.array_id and not j.end_time]
             assert len(live) <= limit, "an array went past its limit"
+        sharing = (j for j in jobs.values() if j.placement_group_id == job.placement_group_id)
+        assert sum(bool(j.attempts) and not j.end_time for j in sharing) <= 1, "out of turn"
         self.ranks[process.key] = process
 
     # What users do
@@ -186,6 +188,11 @@ class JobSimulation(Simulation):
             assert not job.end_time and number == job.attempt_count - 1, "a rank was left running"
         for job in jobs.values():
             assert not (job.HasField("cancellation") and not job.end_time), "a job was not stopped"
+        reasons = defaultdict(list)
+        for job in (job for job in jobs.values() if not job.end_time):
+            reasons[job.placement_group_id].append(job.reason)
+        for said in reasons.values():
+            assert not all("earlier jobs" in reason for reason in said), "nobody has the turn"
 
     def _empty(self):
         for job in self.jobs().values():

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 from asyncio import wrap_future
+from collections.abc import Iterable
 from typing import Self
 
 from gcs_client.job import JobHandle, text_of
@@ -25,6 +26,9 @@ class Job(JobHandle):
         self, *, rank: int | None = None, attempt: int | None = None, tail: int | None = None
     ) -> str:
         return text_of([page async for page in self._log(rank, attempt, tail)])
+
+    async def members(self, *, state: str | Iterable[str] = ()) -> list[Self]:
+        return await wrap_future(self._members(state))
 
     async def cancel(self, *, kill: bool = False) -> None:
         self._keep(await wrap_future(self._api.cancel_job(self.id, kill=kill)))

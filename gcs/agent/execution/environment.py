@@ -15,7 +15,7 @@ from gcs_protos.v1.work_pb2 import Setting
 
 _SECRETS = ("GCS_TOKEN", "GCS_NODE_TOKEN", "GCS_STORE")
 # An agent may itself have been started by a job.
-_OF_A_JOB = ("GCS_JOB_ID", "GCS_ARRAY_INDEX")
+_OF_THE_AGENT = ("GCS_JOB_ID", "GCS_ARRAY_INDEX", "OLDPWD")
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _THREADS = (
     "OMP_NUM_THREADS",
@@ -36,7 +36,7 @@ def inherited(threads: int) -> dict[str, str]:
     """The variables that a submitter may override."""
     env = {**os.environ, "PYTHONUNBUFFERED": "1", **dict.fromkeys(_THREADS, str(threads))}
     env["PATH"] = _with_own_python(env.get("PATH") or os.defpath)
-    return {name: value for name, value in env.items() if name not in _SECRETS + _OF_A_JOB}
+    return {name: value for name, value in env.items() if name not in _SECRETS + _OF_THE_AGENT}
 
 
 @cache

@@ -70,7 +70,7 @@ class ProcessTree:
                 stdin=stdin,
                 stdout=subprocess.PIPE if terminal is None else stdin,
                 stderr=subprocess.PIPE,
-                env=env,
+                env={**env, "PWD": cwd} if cwd else env,
                 cwd=cwd,
                 pass_fds=[control.fileno(), *pass_fds],
                 start_new_session=True,

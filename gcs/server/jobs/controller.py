@@ -31,9 +31,8 @@ log = structlog.get_logger()
 
 _JOBS_PER_TURN = 250
 _LONGEST_COLLECTION_INTERVAL = 60.0
+_BEHIND = "waiting for the earlier jobs of its group"
 _indexes = lru_cache(maxsize=16)(indexes_of)
-_read_group = lru_cache(maxsize=4)(Record.FromString)
-"""The jobs that wait in one group share its record."""
 
 
 def new_job_id() -> str:
@@ -65,6 +64,8 @@ class JobController(Observer):
         self._backlog: OrderedDict[str, None] = OrderedDict()
         self._dependants: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._cancelled_arrays: dict[str, Cancellation] = {}
+        self._occupants: dict[str, str] = {}
+        """The job that has begun its turn in each group. It keeps that until it ends."""
         self._stepped: list[tuple[JobRunner, JobStep]] = []
         self._next_collection = 0.0
         # No job is stepped before it is known how much of its output the spool has.
@@ -166,6 +167,8 @@ class JobController(Observer):
             )
         if record.HasField("array") and record.HasField("cancellation"):
             self._cancel_members(record)
+        if record.attempts:
+            self._occupants[record.placement_group_id] = job.id
         phase = self._scheduler.phase(record.placement_group_id)
         if record.attempts or phase in (Phase.CREATED, Phase.REMOVED):
             self.wake(job.id, urgent=bool(record.attempts))
@@ -191,11 +194,16 @@ class JobController(Observer):
                 self._look_at(job)
 
     def _group_changed(self, group_id: str, phase: Phase, encoded: bytes) -> None:
-        for job in self._table.in_group(group_id):
-            if runner := self.runners.get(job.id):
-                runner.machine.group_changed(_read_group(encoded), clock.now())
+        if job_id := self._whose_turn(group_id):
+            if runner := self.runners.get(job_id):
+                runner.machine.group_changed(Record.FromString(encoded), clock.now())
             if runner or phase in (Phase.CREATED, Phase.REMOVED):
-                self.wake(job.id, urgent=bool(runner) or phase is Phase.CREATED)
+                self.wake(job_id, urgent=bool(runner) or phase is Phase.CREATED)
+
+    def _whose_turn(self, group_id: str) -> str:
+        """Only this job of a group is sent to its nodes, so the others lose nothing with those."""
+        ready = (job.id for job in self._table.in_group(group_id) if not job.awaits)
+        return self._occupants.get(group_id) or next(ready, "")
 
     def _look_at(self, job: LiveJob) -> None:
         cancellation = self._cancelled_arrays.get(job.array_id)
@@ -207,7 +215,14 @@ class JobController(Observer):
             if stored.awaited or not group_id:
                 self._progress(stored)
                 return
-            group = _read_group(self._state.record_or_stand_in(group_id))
+            behind = not stored.record.attempts and self._whose_turn(group_id) != job.id
+            if behind != (stored.record.reason == _BEHIND):
+                stored.record.reason = _BEHIND * behind
+                self._table.save(stored, sync=False)
+            if behind:
+                return
+            self._occupants[group_id] = job.id
+            group = Record.FromString(self._state.record_or_stand_in(group_id))
             runner = self.runners[job.id] = JobRunner(stored, group, self._services)
         if cancellation and cancellation != runner.stored.record.cancellation:
             runner.machine.cancel(cancellation, clock.now())
@@ -277,6 +292,7 @@ class JobController(Observer):
         """Have a job ask for its group, or take its turn in the one that it was given."""
         job = stored.record
         if job.placement_group_id:
+            job.reason = _BEHIND if self._whose_turn(job.placement_group_id) else ""
             self.wake(job.job_id)
             return
         taken = self._scheduler.named(job.namespace, job.name)
@@ -340,6 +356,10 @@ class JobController(Observer):
             self._dependants.get(other_id, {}).pop(job.job_id, None)
         for dependant in self._dependants.pop(job.job_id, ()):
             self.wake(dependant, urgent=False)
+        if self._occupants.get(job.placement_group_id) == job.job_id:
+            del self._occupants[job.placement_group_id]
+        if successor := self._whose_turn(job.placement_group_id):
+            self.wake(successor, urgent=False)
         if array := self._table.live.get(job.array_id):
             parent, count = array.load(), JobRecord.State.Name(job.state).lower()
             setattr(parent.record.array, count, getattr(parent.record.array, count) + 1)

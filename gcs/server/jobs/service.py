@@ -133,6 +133,12 @@ class RunService:
                 f"that is an array; name one of its members, such as {quote(member)}"
             )
 
+        if job.attempts and not request.position and (job.end_time or not request.follow):
+            ranks = max(len(attempt.ranks) for attempt in job.attempts)
+            for field, count in (("rank", ranks), ("attempt", job.attempt_count)):
+                if (asked := getattr(request, field)) >= count:
+                    raise InvalidArgument(f"{field}: is {asked}, and the job's last is {count - 1}")
+
         def load() -> StoredJob:
             return stored if job.end_time else self._table.get(job.job_id) or stored
 
@@ -175,7 +181,7 @@ class RunService:
                 raise NotFound(MISSING)
             self._admit(call, stored)
             if isinstance(request, pb.StartRunRequest):
-                if self._table.in_group(job.placement_group_id):
+                if any(self._table.in_group(job.placement_group_id)):
                     raise FailedPrecondition(
                         f"group {job.placement_group_id} has a job that has not ended"
                     )

@@ -25,6 +25,7 @@ class LiveJob:
 
     __slots__ = (
         "array_id",
+        "awaits",
         "encoded",
         "id",
         "index_keys",
@@ -38,7 +39,7 @@ class LiveJob:
     def __init__(self, key: int, record: JobRecord) -> None:
         self.key, self.id, self.namespace = key, record.job_id, record.namespace
         self.array_id, self.snapshot_id = record.array_id, record.spec.cwd.snapshot_id
-        self.state, self.encoded = record.state, b""
+        self.state, self.awaits, self.encoded = record.state, False, b""
         self.index_keys: tuple[Hashable, ...] = ()
         self.weight = 0
         """How many jobs it counts as, towards its namespace's bound."""
@@ -74,8 +75,8 @@ class JobTable:
         self._ending: dict[str, StoredJob] = {}
         rows = store.read(Table.JOBS)
         for key, encoded in rows:
-            record = StoredJob.FromString(encoded).record
-            self._update(self._register(key, record), record, encoded)
+            stored = StoredJob.FromString(encoded)
+            self._update(self._register(key, stored.record), stored, encoded)
         self._keys = itertools.count(rows[-1][0] + 1 if rows else 1)
         self._last_end = next((key for key, _ in store.find_jobs(JobQuery(1))), 0)
 
@@ -97,7 +98,7 @@ class JobTable:
         """Store a new or changed job. One that has ended leaves memory."""
         record, encoded = stored.record, stored.SerializeToString()
         job = self.live.get(record.job_id) or self._register(next(self._keys), record)
-        self._update(job, record, encoded)
+        self._update(job, stored, encoded)
         self.changed.append(job.id)
         self._state.put(Table.JOBS, job.key, None if record.end_time else encoded, sync=sync)
         if record.end_time:
@@ -135,10 +136,11 @@ class JobTable:
         """The live members of an array, or jobs in a group that is not theirs, oldest first."""
         return list(self._index.get(group_or_array_id, ()))
 
-    def in_group(self, group_id: str) -> list[LiveJob]:
+    def in_group(self, group_id: str) -> Iterator[LiveJob]:
         """The live jobs in a group, oldest first."""
-        own = self.live.get(group_id)
-        return ([own] if own else []) + self.within(group_id)
+        if own := self.live.get(group_id):
+            yield own
+        yield from self._index.get(group_id, ())
 
     def get(self, job_id: str) -> StoredJob | None:
         """The job with an id."""
@@ -197,8 +199,13 @@ class JobTable:
     def _latest(self, typed: str, namespace: str) -> StoredJob | None:
         """The latest job with a name, or in a group."""
         live = self.named(namespace, typed) or self.within(typed)
+        if len(live) > 1:
+            raise InvalidArgument(
+                f"the group {quote(typed)} has {len(live):,} jobs that have not ended; "
+                "give the id of one, which `gcs jobs` shows"
+            )
         if live:
-            return live[-1].load()
+            return live[0].load()
         ending = (
             stored
             for stored in reversed(self._ending.values())
@@ -221,8 +228,8 @@ class JobTable:
         self._snapshots[job.snapshot_id] += 1
         return job
 
-    def _update(self, job: LiveJob, record: JobRecord, encoded: bytes) -> None:
-        weight = _weight(record)
+    def _update(self, job: LiveJob, stored: StoredJob, encoded: bytes) -> None:
+        weight, job.awaits = _weight(record := stored.record), bool(stored.awaited)
         self._counts[job.namespace] += weight - job.weight
         self._bytes[job.namespace] += weight * len(encoded) - job.weight * len(job.encoded)
         job.state, job.encoded, job.weight = record.state, encoded, weight

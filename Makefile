@@ -36,6 +36,7 @@ slurm-chaos: .venv/.dev
 	$(BIN)/python -m tests.autoscaler.slurm_trials $(ARGS)
 
 frameworks: .tools/frameworks/.installed
+	.tools/frameworks/bin/pip install --quiet .
 	.tools/frameworks/bin/python examples/train_through_notice.py $(ARGS)
 
 bench: .venv/.dev
@@ -72,9 +73,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[dev,ray]'
 	touch $@ .venv/.demo
 
-.tools/frameworks/.installed: pyproject.toml
+.tools/frameworks/.installed:
 	$(PYTHON) -m venv .tools/frameworks
-	.tools/frameworks/bin/pip install --quiet --editable . torch==2.13.0 transformers accelerate lightning
+	.tools/frameworks/bin/pip install --quiet torch==2.13.0 transformers accelerate lightning uv
 	touch $@
 
 $(GENERATOR)/.installed:

@@ -1,22 +1,23 @@
 """Takes a snapshot of a folder, less what git ignores, and sends the daemon what it lacks."""
 
 import heapq
+import logging
 import os
-import shutil
 import stat
-import subprocess
-import tempfile
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gcs_client.unignored import list_files
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument, quote
 from gcs_common.work.manifest import BATCH_BYTES, CHUNK_BYTES, digest_of
 from gcs_protos.v1 import run_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Manifest
+
+log = logging.getLogger("gcs_client")
 
 _BATCHES_IN_FLIGHT = 4
 _NAMED = 5
@@ -79,13 +80,18 @@ def _send_chunks(
 
 
 def _take_snapshot(root: bytes) -> tuple[Manifest, dict[bytes, _Source]]:
-    files = dict(_files(root, b""))
+    files = dict(list_files(root))
+    if not files and set(os.listdir(root)) - {b".git"}:  # noqa: PTH208
+        raise InvalidArgument(
+            f"workdir: {quote(os.fsdecode(root))} has no file that git does not ignore. "
+            "If the rules come from above it, `git init` there leaves those out"
+        )
     _check_size(files)
     manifest, sources = Manifest(), {}
     for name, status in sorted(files.items()):
         path, entry = root + b"/" + name, manifest.entries.add(path=name)
         if stat.S_ISLNK(status.st_mode):
-            entry.link = os.readlink(path)  # noqa: PTH115
+            entry.link = _link_for_nodes(root, name)
             continue
         entry.executable = bool(status.st_mode & stat.S_IXUSR)
         with open(path, "rb") as file:  # noqa: PTH123
@@ -96,51 +102,22 @@ def _take_snapshot(root: bytes) -> tuple[Manifest, dict[bytes, _Source]]:
     return manifest, sources
 
 
-def _files(root: bytes, within: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
-    """The files and links of a folder, by their paths from the root."""
-    for name in _list(root + b"/" + within):
-        name = within + name.rstrip(b"/")
-        try:
-            status = os.lstat(root + b"/" + name)
-        except (FileNotFoundError, NotADirectoryError):  # Git still lists one that is deleted.
-            continue
-        if stat.S_ISDIR(status.st_mode):  # A submodule, or another repository.
-            yield from _files(root, name + b"/")
-        elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            yield name, status
-
-
-def _list(folder: bytes) -> list[bytes]:
-    """What git does not ignore. It reads `.gitignore` files outside a repository too."""
-    if not shutil.which("git"):
-        if b".gitignore" in (names := os.listdir(folder)):  # noqa: PTH208
-            raise FailedPrecondition(
-                "workdir: has a .gitignore, and git must be installed to read it"
-            )
-        return [name for name in names if name != b".git"]
-    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    # A folder that is ignored as a whole, or an empty submodule, is treated as in no repository.
-    if not (names := [n for n in _git(folder, *listing).stdout.split(b"\0") if n.strip(b"./")]):
-        with tempfile.TemporaryDirectory() as empty:
-            _git(folder, "init", "--quiet", "--bare", "--template=", empty)
-            listed = _git(folder, f"--git-dir={empty}", "--work-tree=.", *listing)
-        if listed.returncode:
-            raise FailedPrecondition(
-                f"workdir: git cannot list it: {os.fsdecode(listed.stderr).strip()}"
-            )
-        names = listed.stdout.split(b"\0")[:-1]
-    return names
-
-
-def _git(folder: bytes, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-    # A hook that submits a job has variables that name its own repository.
-    env = {
-        k: v
-        for k, v in os.environ.items()
-        if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    }
-    command = ["git", "-C", os.fsdecode(folder), *arguments]
-    return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+def _link_for_nodes(root: bytes, name: bytes) -> bytes:
+    """Where a link must lead so that in a copy of the folder it means what it does here."""
+    top = Path(os.fsdecode(root)).resolve()
+    link = top / os.fsdecode(name)
+    given, target = link.readlink(), Path(os.path.realpath(link))
+    climbs_out = os.path.normpath(Path(os.fsdecode(name)).parent / given).split("/")[0] == ".."
+    if not (given.is_absolute() or climbs_out):
+        return os.readlink(os.fsencode(link))  # noqa: PTH115
+    if target.is_relative_to(top):
+        return os.fsencode(os.path.relpath(target, link.parent))
+    if climbs_out:
+        log.warning(
+            "workdir: %s is a link to %s, which is not sent. It works only on nodes that have that",
+            *(quote(os.fsdecode(name)), target),
+        )
+    return os.fsencode(target if climbs_out else given)
 
 
 def _check_size(files: dict[bytes, os.stat_result]) -> None:

@@ -114,10 +114,13 @@ def test_exec_runs_beside_a_rank_byte_for_byte(gcs, running):
         pid = int(left.stdout.readline())
         left.kill()
     eventually(lambda: not is_running(pid))
-    with subprocess.Popen(command, env=gcs.env, stdout=subprocess.PIPE) as outlived:
+    with subprocess.Popen(
+        command, env=gcs.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as outlived:
         pid = int(outlived.stdout.readline())
         gcs("cancel", "--wait", "job")
         assert outlived.wait() and not is_running(pid)
+        assert b"was ended with the job's ranks" in outlived.stderr.read()
     assert "CANCELLED" in gcs("exec", "job", "true", code=4)
 
 

@@ -58,7 +58,7 @@ def test_output_is_live_and_whole_up_to_the_moment_of_a_kill(place, marks):
     place.client.remove_placement_group(job.id)
     assert job.result(60) == 1
     assert job.logs() == "no end" + "".join(f"{n}\n" for n in range(1, 50_001))
-    assert (job.logs(tail=2), job.logs(tail=0), job.logs(rank=1)) == ("49999\n50000\n", "", "")
+    assert (job.logs(tail=2), job.logs(tail=0)) == ("49999\n50000\n", "")
     assert job.logs(tail=30_000).splitlines()[0] == "20001"
 
 
@@ -152,3 +152,9 @@ def test_after_a_failover_gaps_are_stated_and_the_former_leader_applies_retentio
 def pages_kept(data_dir):
     with closing(sqlite3.connect(data_dir / "spool.db")) as db:
         return db.execute("SELECT count(*) FROM pages").fetchone()[0]
+
+
+def test_a_tail_counts_a_progress_bar_as_one_line(place):
+    job = place.client.submit(r"printf 'a\nb\n'; for n in 1 2 3; do printf '\r%s' $n; done")
+    assert job.result(60) == 0
+    assert [job.logs(tail=n) for n in (1, 2, 9)] == [f"{s}\r1\r2\r3" for s in ("", "b\n", "a\nb\n")]

@@ -246,6 +246,7 @@ def test_a_refused_job_changes_nothing(jobs):
         (ValueError, "no option of the group has a GPU", {"per": "gpu"}),
         (ValueError, "100,001 indexes", {"array": 100_001}),
         (ValueError, "not an index or a range", {"array": "5-1"}),
+        (ValueError, "write 0-4 for so many jobs", {"array": "5"}),
         (ValueError, "limit after %", {"array": "1-5%0"}),
         (ValueError, "bytes of members", {"array": 100_000, "env": {"A": "a" * 2000}}),
         (ValueError, "command and env", {"env": {"A": "a" * (1 << 20)}}),

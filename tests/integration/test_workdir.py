@@ -1,8 +1,11 @@
 """Sending a folder with a job or an executor."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +53,68 @@ def test_what_git_ignores_is_left_out(place, tmp_path, repository):
     ]
 
 
+def test_rules_from_above_hold_in_a_folder_that_is_itself_ignored(place, tmp_path):
+    files = ["scratch/a.py", "scratch/.env", "scratch/x.ckpt", "scratch/data/b", "only/.env"]
+    rules = "\ufeff.env\r\n/data\r\nscratch/\r\n"
+    write(tmp_path, dict.fromkeys(files, "") | {".gitignore": rules})
+    git(tmp_path, "init")
+    write(tmp_path, {".git/info/exclude": "*.ckpt"})
+    assert output(place.client.submit(LIST, workdir=tmp_path / "scratch")) == "./a.py\n./data/b\n"
+    with pytest.raises(ValueError, match="no file that git does not ignore"):
+        place.client.submit(LIST, workdir=tmp_path / "only")
+
+
+def test_a_listing_that_git_cannot_complete_is_an_error(place, tmp_path, monkeypatch):
+    write(tmp_path, {".gitignore": ".env", "sub/.env": "", "sub/a.py": ""})
+    git(tmp_path, "init")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    write(tmp_path, {".git/index": "damaged"})
+    with pytest.raises(ValueError, match=r"git cannot list it: .*index"):
+        place.client.submit(LIST, workdir=tmp_path / "sub")
+    # Root can read any folder, so this stands in for git as another user meets it.
+    warning = "warning: could not open directory 'locked/': Permission denied"
+    write(tmp_path, {"bin/git": f'#!/bin/sh\nprintf "a.py\\0"; echo "{warning}" >&2'})
+    (tmp_path / "bin/git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    with pytest.raises(ValueError, match="'locked/': Permission denied"):
+        place.client.submit(LIST, workdir=tmp_path / "sub")
+
+
+def test_links_mean_on_a_node_what_they_did_here(place, tmp_path, caplog):
+    code = tmp_path / "code"
+    write(tmp_path, {"code/real": "sent\n", "code/data/f": "", "shared/f": "shared\n"})
+    git(code, "init"), git(code, "add", ".")
+    shutil.rmtree(code / "data")
+    (code / "data").symlink_to("../shared")
+    (code / "absolute").symlink_to(code / "real")
+    (code / "roundabout").symlink_to("../code/real")
+    gate = tmp_path / "go"
+    command = f"until [ -e {gate} ]; do sleep 0.02; done; cat absolute roundabout data/f"
+    job = place.client.submit(command, workdir=code)
+    write(tmp_path, {"code/real": "edited\n", "go": ""})
+    assert output(job) == "sent\nsent\nshared\n"
+    assert "'data' is a link to" in caplog.text
+
+
+@pytest.mark.parametrize("sent", [True, False])
+def test_what_a_job_wrote_in_a_temporary_folder_is_kept_and_its_log_says_where(
+    place, tmp_path, sent
+):
+    write(code := tmp_path / "code", {"a.py": "", "lib/b.py": "", "notes": ""})
+    script = (
+        "mkdir out .venv __pycache__; echo weights > out/model.pt; echo >> notes; "
+        "touch .venv/pyvenv.cfg .venv/x __pycache__/a.pyc"
+    )
+    request = pb.SubmitJobRequest(spec={"command": ["sh", "-c", script]})
+    request.group.scheduling_strategy.add(bundles=[{"resources": CPU}])
+    record = place.client.api.submit_job(request, workdir=code if sent else None).result()
+    said = output(place.client.get_job(record.job_id))
+    kept = Path(re.search(r"wrote 'out/model.pt' and 1 more in .*?:(\S+)\. ", said)[1])
+    eventually(lambda: sorted(os.listdir(kept)) == ["notes", "out"])
+    assert (kept / "out/model.pt").read_text() == "weights\n"
+
+
 def test_files_arrive_as_they_are_and_each_attempt_gets_them_afresh(place, tmp_path):
     big = os.urandom(5 << 19)
     script = (
@@ -64,9 +129,9 @@ def test_files_arrive_as_they_are_and_each_attempt_gets_them_afresh(place, tmp_p
     job = place.client.submit(["./run"], workdir=tmp_path, cwd="bin/", max_restarts=1)
     write(tmp_path, {"note": "edited\n"})
     once = f"first\n{digest_of(big).hex()}  -\n7\n"
-    assert job.result(60) == 1 and job.logs() == once * 2
+    assert job.result(60) == 1 and job.logs().count(once) == 2
     again = job.rerun()
-    assert again.result(60) == 1 and again.logs() == once * 2
+    assert again.result(60) == 1 and again.logs().count(once) == 2
 
 
 def test_a_second_run_sends_only_what_changed_and_a_snapshot_survives_a_restart(
@@ -168,9 +233,11 @@ def test_work_never_starts_in_the_agents_own_folder(gcs_cluster, client, tmp_pat
     group = client.placement_group([{"CPU": 1, "own": 1}])
     monkeypatch.chdir(tmp_path / "client")
     job, pool = client.submit([sys.executable, "train.py"]), group.executor()
+    relative = client.submit([sys.executable, "train.py"], cwd=".")
     monkeypatch.chdir(tmp_path / "agent")
     (tmp_path / "client").rename(tmp_path / "unseen")
     gcs_cluster.add_node({"CPU": 2, "own": 1})
     assert job.result(60) == 2 and "stale" not in job.logs() and "--workdir" in job.record.reason
+    assert relative.result(60) == 1 and "has no folder" in relative.record.reason
     with pool:
         assert pool.submit(os.listdir).result() == []

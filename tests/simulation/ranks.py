@@ -102,7 +102,7 @@ def scripted_ranks(simulation):
     def nothing(*_):
         return {}
 
-    folder = SimpleNamespace(ready=True, note="", path=str, close=nothing)
+    folder = SimpleNamespace(ready=True, note="", path=str, close=lambda: None)
     replacements = [
         (ranks, "ProcessTree", lambda command, env, cwd, **_: ScriptedProcess(simulation, env)),
         (launches, "WorkFolder", lambda *_: folder),

@@ -17,6 +17,11 @@ def parse_array(text: str) -> JobArray:
     listed, has_limit, limit = text.replace(" ", "").partition("%")
     if has_limit and not re.fullmatch(r"[1-9]\d{0,8}", limit, re.ASCII):
         raise InvalidArgument(f"array: the limit after % is {quote(limit)}, must be 1 or more")
+    if re.fullmatch(r"[1-9]\d{0,8}", listed, re.ASCII):
+        raise InvalidArgument(
+            f"array: {listed} could be a count or an index; write 0-{int(listed) - 1} for so many "
+            f"jobs, or {listed}-{listed} for that one"
+        )
     return JobArray(indexes=listed, limit=int(limit or 0), size=len(indexes_of(listed)))
 
 

@@ -79,7 +79,9 @@ class RemoteCommand(AbstractContextManager["RemoteCommand"]):
 
     def wait(self) -> int:
         """Block until it has ended, and return its exit code, which is negative for a signal."""
-        if (ending := self._ending.result()).kind != Ending.EXITED:
+        if (ending := self._ending.result()).kind == Ending.RELEASED:
+            raise FailedPrecondition("the command was ended with the job's ranks on its node")
+        if ending.kind != Ending.EXITED:
             raise exits.error_of(Ending(kind=ending.kind, detail=ending.detail), "the command")
         return ending.exit_code
 

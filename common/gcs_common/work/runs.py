@@ -51,6 +51,8 @@ def build_spec(
     if workdir is not None:
         inner = os.path.normpath("." if cwd is None else folder.path)
         folder = Folder(path="" if inner == "." else _check_inside(inner), required=True)
+    elif folder.required:  # A node would start from its agent's folder, and find other files.
+        folder.path = os.path.abspath(os.path.expanduser(folder.path))  # noqa: PTH100, PTH111
     spec = RunSpec(
         per_gpu=unit == "gpu",
         max_restarts=arguments.count(max_restarts, "max_restarts"),

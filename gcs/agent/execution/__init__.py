@@ -7,7 +7,7 @@ bundle       what is in use of one bundle, and its idle workers; `memory` enforc
 queues       one submitter's tasks: each is a `task`, and a `reservation` prevents starvation
 launches     this node's part of a gang; see also `ranks`, `output`, `barriers` and `exec_session`
 launch_table the launches that are remembered until their driver has taken their endings
-folders      where work starts; `chunks` unpacks snapshots
+folders      where work starts; `chunks` unpacks snapshots, and `leftovers` keeps what work wrote
 process      a process tree, which runs under a `shim` with the variables of `environment`
 workers      a process tree that runs Python functions, in `worker_main`
 self_test    one task, which an agent runs before it offers its node

@@ -22,7 +22,7 @@ from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.work import shares
 from gcs_common.work.runs import check_spec
 from gcs_protos.v1 import task_service_pb2 as pb
-from gcs_protos.v1.work_pb2 import Ending
+from gcs_protos.v1.work_pb2 import Ending, Output
 
 _STOP_DELAY = 0.5
 """How long ranks have to learn of a peer's end by themselves, through a barrier or a notice."""
@@ -61,7 +61,7 @@ class RankLaunch:
         self._files = ExitStack()
         token = request.setting.roster.token
         self._folder = WorkFolder(runtime.scratch, request.spec.cwd, token, runtime.dispatch)
-        self._files.callback(self._folder.close)
+        self._closing: asyncio.Future[str] | None = None
         runtime.submissions[request.run_id] = self
         runtime.wait(self)
         runtime.dispatch()
@@ -196,16 +196,26 @@ class RankLaunch:
         if len(self._statuses) < self._size:
             return
         for process in self._guests:
-            process.kill()
+            process.kill(Ending(kind=Ending.RELEASED))
         for timer in self._timers:
             timer.cancel()
         self._files.close()
+        if closing := self._folder.close():
+            self._closing = closing
+            closing.add_done_callback(self._folder_closed)
         if self._forgotten:
             self.output.clear()
         for share in self._shares:
             share.bundle.give_back(share)
         if self._shares:
             self.runtime.finished()
+
+    def _folder_closed(self, closing: asyncio.Future[str]) -> None:
+        self._closing = None
+        self.output.changed.set()
+        if not (self._forgotten or closing.cancelled()) and (remark := closing.result()):
+            lines = f"(gcs: {remark})\n".encode(errors="replace")
+            self.output.append(Output(rank=self.request.first_rank, stderr=True, lines=lines))
 
     def _end_unstarted(self, status: Ending, gave_way: bool = False) -> None:
         """Give an exit status to each rank that has no process."""
@@ -249,7 +259,7 @@ class RankLaunch:
                 output.acknowledge(cursor)
             elif output.offset(cursor) - asked_at > WINDOW_BYTES / 4:
                 response.acknowledge, asked_at = True, output.offset(cursor)
-            if sent == self._size and cursor >= output.end:
+            if sent == self._size and cursor >= output.end and not self._closing:
                 call.finish(response)
                 return
             call.send(response)

@@ -159,14 +159,18 @@ class Logs:
         self, db: sqlite3.Connection, job: str, end: int, wanted: ReadRunLogRequest
     ) -> tuple[int, int]:
         """The start of the page where the last lines begin, and the lines to skip in it."""
-        if not (lacking := wanted.tail):
+        if not wanted.tail:
             return end, 0
+        lacking = None
         query = "SELECT end, page FROM pages WHERE job = ? ORDER BY end DESC"
         with closing(db.execute(query, [job])) as rows:
             for page_end, page in rows:
-                lacking -= sum(len(e.output.lines.splitlines()) for e in _select(page, wanted))
+                if not (text := b"".join(entry.output.lines for entry in _select(page, wanted))):
+                    continue
+                # They begin after a line feed. A progress bar's redraws are all one line.
+                lacking = (lacking or wanted.tail + text.endswith(b"\n")) - text.count(b"\n")
                 if lacking <= 0:
-                    return page_end - len(page), -lacking
+                    return page_end - len(page), 1 - lacking
         return 0, 0
 
 
@@ -181,11 +185,10 @@ def _select(page: bytes, wanted: ReadRunLogRequest) -> Iterator[RunLogEntry]:
 def _without_lines(count: int, entries: Iterable[RunLogEntry]) -> Iterator[RunLogEntry]:
     for entry in entries:
         if count:
-            lines = entry.output.lines.splitlines(keepends=True)
-            kept, count = lines[count:], max(count - len(lines), 0)
-            if not kept:
+            *skipped, rest = entry.output.lines.split(b"\n", count)
+            if (count := count - len(skipped)) or not rest:
                 continue
-            entry.output.lines = b"".join(kept)
+            entry.output.lines = rest
         yield entry
 
 

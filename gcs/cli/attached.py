@@ -41,6 +41,7 @@ def run_attached(client: Client, request: SubmitJobRequest, workdir: str | None)
             signal.signal(number, stop if number in _STOPPING else forward)
     job = client.api.submit_job(request, workdir=workdir, attached=True).result()
     job_id = job.job_id
+    job_words.remark_while_queued(client, job)
     if job.HasField("array"):
         job_words.remark(
             f"`gcs jobs {job_words.typed(job)}` lists the members, which have logs of their own"
@@ -49,7 +50,6 @@ def run_attached(client: Client, request: SubmitJobRequest, workdir: str | None)
         job_words.remark(job.reason or job_words.progress(job))
         code = job.exit_code
     else:
-        job_words.remark_while_queued(client, job)
         code = show_log(client.api.read_run_log(job_id, follow=True, pace=True), attached=True)
     return 128 + received[0] if received else code
 

@@ -13,6 +13,7 @@ from gcs.cli.connection import complete, find_group
 from gcs_client import Client, GcsError, JobRecord, NotFound
 from gcs_common.transport.retries import Reminder
 from gcs_common.work import timers
+from gcs_common.work.arrays import indexes_of
 from gcs_common.work.nodes import host_of
 from gcs_common.work.output import UNREAD
 from gcs_protos.v1.job_pb2 import JobAttempt
@@ -68,7 +69,7 @@ def progress(job: JobRecord) -> str:
     """How far an array has got."""
     array = job.array
     counts = {"succeeded": array.succeeded, "failed": array.failed, "cancelled": array.cancelled}
-    counts["under way"] = array.submitted - sum(counts.values())
+    counts["queued or running"] = array.submitted - sum(counts.values())
     counts["never started" if job.end_time else "to come"] = array.size - array.submitted
     listed = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
     return f"{text.count(array.size, 'member')}: {listed}"
@@ -102,12 +103,15 @@ def why_queued(client: Client, job: JobRecord) -> str | None:
     if job.state != JobRecord.PENDING or job.reason:
         return job.reason if job.state == JobRecord.PENDING else None
     with suppress(GcsError):
+        if job.HasField("array"):
+            first = f"{title(job)}_{indexes_of(job.array.indexes)[0]}"
+            return why_queued(client, client.api.get_job(first).result())
         group = client.api.get_group(job.placement_group_id).result()
         if group.state not in (group.PREPARED, group.CREATED):
             told = client.api.explain_group(job.placement_group_id).result()
-            first = told.options[0].details[:2]
+            details = told.options[0].details[:2]
             return " ".join(
-                [told.summary, *(["Option 0:"] if first and told.options[1:] else []), *first]
+                [told.summary, *(["Option 0:"] if details and told.options[1:] else []), *details]
             )
     return None
 
@@ -121,7 +125,9 @@ def announce(client: Client, job: JobRecord, as_json: bool) -> None:
     if job.end_time:
         output.say(f"{state(job).text.lower()} {name}: {job.reason}")
     elif job.array.submitted:
-        output.say(f"submitted {name}, an array of {text.count(job.array.size, 'job')}")
+        name += f", an array of {text.count(job.array.size, 'job')}"
+        why = why_queued(client, job)
+        output.say(f"queued {name}: {why}" if why else f"submitted {name}")
         output.say(f"`gcs jobs {typed(job)}` lists them, and `gcs cancel {typed(job)}` ends them")
     else:
         why = why_queued(client, job)

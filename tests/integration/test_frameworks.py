@@ -11,7 +11,9 @@ def lines(capsys):
     return [line.split()[2:] for line in sorted(capsys.readouterr().out.splitlines())]
 
 
-@pytest.mark.parametrize(("gpus", "command"), [(2, GPUS), (1, f"{GPUS} # torchrun x.py")])
+@pytest.mark.parametrize(
+    ("gpus", "command"), [(2, GPUS), (1, f"{GPUS} # torchrun x.py"), (1, f"{GPUS} # bash train.sh")]
+)
 def test_ranks_that_start_their_own_processes_see_only_their_own_gpus(place, capsys, gpus, command):
     place([{"GPU": gpus}] * 2, "STRICT_PACK").run(command)
     (first, *numbers), (second, *more) = lines(capsys)

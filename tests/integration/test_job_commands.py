@@ -153,3 +153,15 @@ def test_exec_gives_a_real_terminal(gcs, running):
         assert shell.wait() == 6
     assert termios.tcgetattr(theirs) == before
     os.close(ours), os.close(theirs)
+
+
+def test_an_array_or_a_job_behind_another_is_queued_with_the_reason(gcs):
+    said = gcs("run", "-d", "--name=never", "--array=0-1", "-b", "TPU=1", "true")
+    assert said.startswith("queued never") and "TPU" in said
+    gcs("cancel", "never")
+    group = gcs.client.placement_group([{"TPU": 1}], name="g")
+    gcs.client.submit("true", group=group)
+    said = gcs("run", "-d", "-g", "g", "true")
+    assert "queued g" in said and "waiting for the earlier jobs" in said
+    assert "cancelled" in gcs("cancel", re.search(r"`gcs cancel (\w+)`", said)[1])
+    gcs.client.remove_placement_group(group)

@@ -142,6 +142,30 @@ def test_a_job_after_another_asks_for_nothing_until_that_has_succeeded(jobs, mar
     assert (third.state(), fourth.state()) == ("CANCELLED",) * 2 and "second" in third.record.reason
     assert jobs.submit("true", after="first").result(60) == 0
     assert jobs.submit("true", after="second").record.state == JobRecord.CANCELLED
+    assert third.rerun().record.state == JobRecord.CANCELLED
+    mended = jobs.submit(
+        "until [ -e mended ]; do sleep 0.02; done", name="second", cwd=marks.folder
+    )
+    again = third.rerun()
+    assert again.record.after == [mended.id]
+    marks.set("mended")
+    assert again.result(60) == 0
+
+
+def test_a_members_name_never_means_another_job(jobs):
+    assert jobs.submit("true", name="u", array=2).result(60) == 0
+    array = jobs.submit("true", [{"TPU": 1}], name="u", array="0-1%1")
+    assert array.state() == "PENDING" and jobs.get_job("u_0").record.array_id == array.id
+    with pytest.raises(gcs_client.FailedPrecondition, match="has not been made yet"):
+        jobs.submit("true", after="u_1")
+    with pytest.raises(gcs_client.AlreadyExists, match="'u_1'"):
+        jobs.submit("true", name="u_1")
+    array.cancel(), array.result(60)
+    with pytest.raises(gcs_client.FailedPrecondition, match="was never made"):
+        jobs.get_job("u_1")
+    assert jobs.submit("true", [{"TPU": 1}], name="u_1") == jobs.get_job("u_1")
+    with pytest.raises(gcs_client.AlreadyExists, match="'u_1'"):
+        jobs.submit("true", name="u", array=2)
 
 
 def test_an_array_keeps_to_its_limit_and_each_member_has_its_own_group(jobs, marks):
@@ -158,6 +182,7 @@ def test_an_array_keeps_to_its_limit_and_each_member_has_its_own_group(jobs, mar
         cwd=marks.folder,
     )
     marks.wait(1), marks.wait(3)
+    eventually(lambda: array.state() == "RUNNING")
     assert [group.name for group in jobs.list_placement_groups()] == ["sweep_1", "sweep_3"]
     marks.set("go")
     assert array.result(60) == 1 and jobs.jobs() == [array]
@@ -301,6 +326,7 @@ def test_a_job_whose_end_was_lost_with_its_node_never_runs_again(gcs_cluster, cl
         assert (
             job.result(60) == 1 and outcomes(job) == ["UNKNOWN"] and "unknown" in job.record.reason
         )
+    assert "cannot connect" not in alone.record.reason
     assert (marks.folder / "starts").read_text() == "\n"
     assert sorted(rank_states(pair)) == ["STOPPED", "UNKNOWN"] and pair.logs() == "alive\n"
     assert not any(map(is_running, pids))

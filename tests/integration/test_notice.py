@@ -61,6 +61,9 @@ def test_commands_save_under_a_pause_and_are_launched_again_for_free(
         'trap "echo tidied" EXIT; sh -c \'"$@" | tee log; :\' sh "$@"',
         'trap "echo trapped" TERM; "$@" | tee log',
         'trap exit TERM; "$@" > log & wait',
+        '"$1" -c \'import subprocess as s, sys; child = s.Popen(sys.argv[1:], stdout=s.PIPE); '
+        'open("log", "wb").write(child.stdout.read())\' "$@"',
+        'export P="$1" T="$3"; printf \'"$P" -c "$T" > log\\necho went on\\n\' | bash',
         'timeout 600 sh -c \'"$@" > log; :\' sh "$@"',
     ],
 )

@@ -111,7 +111,7 @@ def test_what_a_job_wrote_in_a_temporary_folder_is_kept_and_its_log_says_where(
     record = place.client.api.submit_job(request, workdir=code if sent else None).result()
     said = output(place.client.get_job(record.job_id))
     kept = Path(re.search(r"wrote 'out/model.pt' and 1 more in .*?:(\S+)\. ", said)[1])
-    eventually(lambda: sorted(os.listdir(kept)) == ["notes", "out"])
+    eventually(lambda: sorted(path.name for path in kept.iterdir()) == ["notes", "out"])
     assert (kept / "out/model.pt").read_text() == "weights\n"
 
 

@@ -1,6 +1,7 @@
 """The indexes of a job array, written as Slurm's `--array` takes them."""
 
 import re
+from functools import lru_cache
 from itertools import chain
 
 from gcs_common.model import limits
@@ -25,7 +26,8 @@ def parse_array(text: str) -> JobArray:
     return JobArray(indexes=listed, limit=int(limit or 0), size=len(indexes_of(listed)))
 
 
-def indexes_of(listed: str) -> list[int]:
+@lru_cache(maxsize=16)
+def indexes_of(listed: str) -> tuple[int, ...]:
     """The indexes in a text such as `1,5,10-90:20`, in order."""
     ranges = []
     for part in listed.split(","):
@@ -35,4 +37,4 @@ def indexes_of(listed: str) -> list[int]:
             )
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
     limits.check_count(sum(map(len, ranges)), limits.ARRAY_MEMBERS, "indexes", "array")
-    return list(dict.fromkeys(chain(*ranges)))
+    return tuple(dict.fromkeys(chain(*ranges)))

@@ -86,7 +86,8 @@ class _NodeProgress:
     """Whether the node has said that the bundles are gone."""
     held: bool = True
     """Whether the group's record says that they are not."""
-    dead: bool = False
+    dead: str = ""
+    """Why the daemon has declared it dead, if it has."""
     trouble: GcsError | None = None
     since: float = 0.0
     """When any of that last changed, or the node last sent anything."""
@@ -177,10 +178,11 @@ class AttemptTracker:
             if part.held and not holds(group, part.node.endpoint.node_id, part.node.bundles):
                 part.held, part.since = False, now
 
-    def node_died(self, node_id: str) -> None:
+    def node_died(self, node_id: str, cause: str) -> None:
         """Learn that the daemon has declared a node dead."""
         for part in self._parts:
-            part.dead |= part.node.endpoint.node_id == node_id
+            if part.node.endpoint.node_id == node_id:
+                part.dead = cause or "it died"
 
     def sent(self, node: int) -> None:
         """Learn that a `Follow` may have reached its node."""
@@ -324,7 +326,7 @@ class AttemptTracker:
         # A node that still holds the bundles would remember any ranks that it had started.
         refused = part.error and (not part.in_doubt or (part.held and not part.released))
         if self._started(part) or (part.reached and not refused):
-            why = problem or ("it died" if part.dead else "it fell silent")
+            why = part.dead or problem or "it fell silent"
             loss = NodeLost(f"lost {name}, so how its ranks ended is unknown: {why}")
             self.end_with(JobAttempt.UNKNOWN, str(loss), loss)
             for rank in unfinished:

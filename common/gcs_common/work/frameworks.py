@@ -20,7 +20,8 @@ def is_launcher(spec: RunSpec) -> bool:
 
 def isolates_ranks(spec: RunSpec, option: OptionSpec) -> bool:
     """Whether each rank sees only its own GPUs, since `LOCAL_RANK` could not pick them out."""
-    return not spec.per_gpu and (_most_gpus(option) > 1 or is_launcher(spec))
+    gpus = _most_gpus(option)
+    return not spec.per_gpu and (gpus > 1 or is_launcher(spec) or (gpus > 0 and _is_script(spec)))
 
 
 def advice(spec: RunSpec, option: OptionSpec, attempt: JobAttempt, group: Record) -> list[str]:
@@ -40,9 +41,11 @@ def advice(spec: RunSpec, option: OptionSpec, attempt: JobAttempt, group: Record
                 "it will wait for them in vain. Leave it out"
             )
     elif gpus > 1 and not spec.per_gpu:
+        unless = ", unless the script starts them with torchrun" * _is_script(spec)
         said.append(
             f"one process has {gpus} GPUs. Trainer, Lightning and most torchrun scripts need one "
-            "process for each, and would use one GPU or fail: add --per gpu, or use torchrun"
+            f"process for each, and would use one GPU or fail{unless}: add --per gpu, or use "
+            "torchrun"
         )
     counts = [node.rank_count for node in attempt.nodes]
     if gpus and len(set(counts)) > 1 and not isolates_ranks(spec, option):
@@ -60,6 +63,11 @@ def advice(spec: RunSpec, option: OptionSpec, attempt: JobAttempt, group: Record
     if len(set(devices)) < len(devices):
         said.append("some ranks share a GPU, which NCCL refuses: ask for whole GPUs, or use gloo")
     return said
+
+
+def _is_script(spec: RunSpec) -> bool:
+    """Whether a command runs a shell script, in which there may be a launcher."""
+    return any(word.endswith((".sh", ".bash")) for word in " ".join(spec.command).split())
 
 
 def _most_gpus(option: OptionSpec) -> int:

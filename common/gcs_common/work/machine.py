@@ -164,7 +164,8 @@ class JobMachine:
             state = JobRecord.FAILED if used_up else JobRecord.CANCELLED
             self._end(state, GroupRemoved(record.placement_group_id, group.removal_cause))
         elif record.owns_group and group.notice.reason == Notice.TIME_LIMIT:
-            cause = f"it reached its time limit of {group.policy.time_limit:,.10g} s"
+            ahead, limit = group.notice.deadline - group.notice.start_time, group.policy.time_limit
+            cause = f"it got notice {ahead:,.0f} s before its time limit of {limit:,.10g} s"
             self._end(JobRecord.FAILED, GcsError(cause))
         return bool(record.end_time)
 

@@ -125,13 +125,34 @@ def _addressees(
     """
     found = []
     for pid in (pid for pid in pids if pid not in signalled):
-        handles = _handles(pid, number)
-        spared = not handles and (handlers_only or _link(pid, "fd/0").startswith("pipe:"))
-        found += [] if spared else [pid]
-        if not handles or _link(pid, "exe").rpartition("/")[2] in _SHELLS:
-            below = family.get(pid, [])
-            found += _addressees(below, number, family, signalled, handles or spared)
+        handles, is_shell = _handles(pid, number), _link(pid, "exe").rpartition("/")[2] in _SHELLS
+        spared = not handles and (handlers_only or _is_filter(pid, is_shell))
+        below = family.get(pid, []) if is_shell or not handles else []
+        below = _addressees(below, number, family, signalled, handles or spared)
+        relays = not (handles or is_shell) and _reads(
+            pid, [p for p in below if _handles(p, number)]
+        )
+        found += below if spared or relays else [pid, *below]
     return found
+
+
+def _is_filter(pid: int, is_shell: bool) -> bool:
+    """A shell with no script or command among its arguments reads those, not data."""
+    arguments = _read(pid, "cmdline").split(b"\0")[1:-1]
+    reads_script = is_shell and all(word.startswith(b"-") for word in arguments)
+    return not reads_script and _link(pid, "fd/0").startswith("pipe:")
+
+
+def _reads(pid: int, writers: list[int]) -> bool:
+    """Whether a process has a pipe that others write their output to, and it does not."""
+    pipes = {_link(writer, name) for writer in writers for name in ("fd/1", "fd/2")}
+    pipes -= {_link(pid, "fd/1"), _link(pid, "fd/2")}
+    try:
+        names = os.listdir(f"/proc/{pid}/fd") if pipes else []  # noqa: PTH208
+    except OSError:
+        return False
+    held = {_link(pid, f"fd/{name}") for name in names}
+    return any(pipe.startswith("pipe:") for pipe in pipes & held)
 
 
 def _handles(pid: int, number: int) -> bool:

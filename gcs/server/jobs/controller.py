@@ -4,7 +4,7 @@ import itertools
 import secrets
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 import structlog
 
@@ -25,6 +25,7 @@ from gcs_common.work.arrays import indexes_of
 from gcs_common.work.machine import JobStep
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
+from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.storage_pb2 import StoredJob
 
 log = structlog.get_logger()
@@ -32,7 +33,6 @@ log = structlog.get_logger()
 _JOBS_PER_TURN = 250
 _LONGEST_COLLECTION_INTERVAL = 60.0
 _BEHIND = "waiting for the earlier jobs of its group"
-_indexes = lru_cache(maxsize=16)(indexes_of)
 
 
 def new_job_id() -> str:
@@ -232,12 +232,19 @@ class JobController(Observer):
         stored, spool = runner.stored, self._services.spool
         if attempt := runner.machine.attempt:
             for node in attempt.record.nodes:
-                if node.endpoint.node_id not in self._scheduler.node_ids:
-                    attempt.node_died(node.endpoint.node_id)
+                if (node_id := node.endpoint.node_id) not in self._scheduler.node_ids:
+                    dead = Node.FromString(self._state.dead_nodes.get(node_id) or b"")
+                    attempt.node_died(node_id, dead.death_cause)
         step = runner.driver.step(clock.now())
         self._stepped.append((runner, step))
         if new_spool := (attempt or runner.machine.attempt) and spool.id not in stored.spools:
             stored.spools[spool.id] = spool.host
+        array = self._table.live.get(stored.record.array_id)
+        if array and array.state == JobRecord.PENDING and stored.record.start_time:
+            parent = array.load()
+            parent.record.state = JobRecord.RUNNING
+            parent.record.start_time = stored.record.start_time
+            self._table.save(parent, sync=False)
         if stored.record.end_time:
             self._end(stored)
         elif step.changed or new_spool:
@@ -316,7 +323,7 @@ class JobController(Observer):
         if room > _JOBS_PER_TURN:
             self.wake(job.job_id, urgent=False)
         for made in range(min(room, _JOBS_PER_TURN)):
-            index = _indexes(array.indexes)[array.submitted]
+            index = indexes_of(array.indexes)[array.submitted]
             member = StoredJob(record=job, env=stored.env, group=stored.group)
             record = member.record
             for field in ("array", "after", "start_time"):
@@ -333,7 +340,6 @@ class JobController(Observer):
                 return
             self._table.save(member)
             array.submitted += 1
-            job.state, job.start_time = JobRecord.RUNNING, job.start_time or now
 
     def _cancel_members(self, array: JobRecord) -> None:
         self._cancelled_arrays[array.job_id] = array.cancellation

@@ -27,6 +27,7 @@ from gcs_common.model.errors import (
     quote,
 )
 from gcs_common.model.requirements import parse_requirements
+from gcs_common.work.arrays import indexes_of
 from gcs_common.work.runs import check_fits, parse_signal
 from gcs_protos.v1 import run_service_pb2 as pb
 from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
@@ -50,7 +51,11 @@ class RunService:
 
     def rerun_job(self, call: Call, request: pb.RerunJobRequest) -> None:
         earlier = self._find(call, request.name_or_id, request.namespace)
-        self._submit(call, request, same_job(call.principal, earlier), pb.RerunJobResponse)
+        stored = same_job(call.principal, earlier)
+        # What it waited for in vain may have been run again too, under the same name.
+        for other in filter(None, map(self._table.get, earlier.awaited)):
+            stored.record.after.append(other.record.name or other.record.job_id)
+        self._submit(call, request, stored, pb.RerunJobResponse)
 
     def start_run(self, call: Call, request: pb.StartRunRequest) -> None:
         submission = pb.SubmitJobRequest(
@@ -128,7 +133,7 @@ class RunService:
         stored = self._find(call, request.name_or_id, request.namespace)
         job = stored.record
         if job.HasField("array"):
-            member = f"{job.name or job.job_id[:8]}_{job.array.indexes.split(',')[0].split('-')[0]}"
+            member = f"{job.name or job.job_id[:8]}_{indexes_of(job.array.indexes)[0]}"
             raise FailedPrecondition(
                 f"that is an array; name one of its members, such as {quote(member)}"
             )
@@ -224,19 +229,29 @@ class RunService:
             job.namespace, job.name = group.namespace, job.name or group.name
         # The jobs that take turns in a group may all go by its name.
         if job.name and not (group and group.name == job.name):
-            taken = self._table.named(job.namespace, job.name)
-            if taken or (not group and self._scheduler.named(job.namespace, job.name)):
-                raise AlreadyExists(
-                    f"name: {quote(job.name)} is taken in the namespace {quote(job.namespace)}"
-                )
+            self._check_name(job, owns_group=not group)
         awaited = (self._find(call, name, job.namespace).record.job_id for name in job.after)
         job.after[:] = stored.awaited[:] = list(dict.fromkeys(awaited))
+
+    def _check_name(self, job: JobRecord, owns_group: bool) -> None:
+        namespace, indexes = job.namespace, indexes_of(job.array.indexes) if job.array.size else ()
+        names = (job.name, *(f"{job.name}_{index}" for index in indexes))
+        taken = next((name for name in names if self._table.named(namespace, name)), None)
+        array = self._table.array_that_lacks(namespace, job.name)
+        if (array and not array.end_time) or (
+            owns_group and self._scheduler.named(namespace, job.name)
+        ):
+            taken = job.name
+        if taken:
+            raise AlreadyExists(
+                f"name: {quote(taken)} is taken in the namespace {quote(namespace)}"
+            )
 
     def _find(self, call: Call, name_or_id: str, namespace: str) -> StoredJob:
         caller, typed = call.principal, limits.check_name(name_or_id, "name_or_id")
         try:
             stored = self._table.find(typed, caller.resolve_namespace(namespace), caller.namespace)
-        except (NotFound, InvalidArgument):
+        except GcsError:
             caller.check_group(typed)  # A group's secret learns nothing of other groups' jobs.
             raise
         caller.check_group(stored.record.placement_group_id)

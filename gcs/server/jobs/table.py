@@ -11,12 +11,14 @@ from gcs.server.engine.state import DaemonState
 from gcs.store import JobQuery, Store, Table
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound, quote
+from gcs_common.work.arrays import indexes_of
 from gcs_protos.v1.job_pb2 import JobRecord
 from gcs_protos.v1.storage_pb2 import StoredJob
 
 FINAL_STATES = (JobRecord.SUCCEEDED, JobRecord.FAILED, JobRecord.CANCELLED)
 
 _ID_PREFIX = re.compile("[0-9a-f]{4,24}")
+_MEMBER = re.compile("(.+)_(0|[1-9][0-9]{0,8})")
 _COLLECTED_AT_ONCE = 1000
 
 
@@ -153,7 +155,14 @@ class JobTable:
 
     def find(self, typed: str, namespace: str, scope: str | None) -> StoredJob:
         """The job that a request names. Only within `scope` may it be the start of an id."""
-        if stored := typed and (self.get(typed) or self._latest(typed, namespace)):
+        if stored := typed and self.get(typed):
+            return stored
+        stored = self._latest(typed, namespace) if typed else None
+        array = self.array_that_lacks(namespace, typed)
+        if array and not (stored and stored.record.submit_time > array.submit_time):
+            when = "was never made" if array.end_time else "has not been made yet"
+            raise FailedPrecondition(f"the member {quote(typed)} of the latest array {when}")
+        if stored:
             return stored
         found: dict[str, StoredJob] = {}
         if _ID_PREFIX.fullmatch(typed):
@@ -166,6 +175,17 @@ class JobTable:
         if not found:
             raise NotFound(f"no job in the namespace {namespace!r} is called {quote(typed)}")
         return found.popitem()[1]
+
+    def array_that_lacks(self, namespace: str, member: str) -> JobRecord | None:
+        """The latest array of a name, if a member of it would be called so and is not made."""
+        if match := _MEMBER.fullmatch(member):
+            live = self.named(namespace, match[1])
+            query = JobQuery(1, namespace=namespace, name=match[1])
+            stored = live[-1].load() if live else next(iter(self._ended(query)), StoredJob())
+            array = stored.record.array
+            if array.size and int(match[2]) in indexes_of(array.indexes)[array.submitted :]:
+                return stored.record
+        return None
 
     def listing(self, wanted: JobFilter, after: int, limit: int) -> Iterator[tuple[int, bytes]]:
         """Up to `limit` encoded jobs in the order of a listing, each with its place.

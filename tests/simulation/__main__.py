@@ -6,6 +6,7 @@ import random
 
 from tests.simulation.backlog import Backlog
 from tests.simulation.jobs import JobSimulation
+from tests.simulation.quotas import QuotaSimulation
 from tests.simulation.simulation import Simulation
 
 
@@ -28,7 +29,8 @@ def main():
     events = 0
     for runs, seed in enumerate(itertools.count(given.seed), 1):
         try:
-            simulation = (JobSimulation if given.jobs else Simulation)(seed, given.verbose).run()
+            kind = JobSimulation if given.jobs else Simulation if seed % 3 else QuotaSimulation
+            simulation = kind(seed, given.verbose).run()
         except Exception as error:
             flags = f"--seed {seed} --events 1 --verbose{' --jobs' * given.jobs}"
             error.add_note(f"To replay: make simulate ARGS='{flags}'")

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from gcs.agent.link.link import Link, new_node_id
 from gcs.store import Table
-from gcs_common.model.labels import POOL
+from gcs_common.model.labels import ACCELERATOR_TYPE, POOL
 from gcs_protos.v1.node_pb2 import Node, NodeSpec
 from gcs_protos.v1.node_service_pb2 import EnrollAgentResponse
 from tests.core import invariants
@@ -37,6 +37,8 @@ class Agent:
         shared = self._simulation.has_pools and pick([False, True])
         zone = pick("ab")
         labels = {"zone": zone, "rack": zone + pick("12")} | ({POOL: "x"} if shared else {})
+        if model := self._simulation.models.get(labels["rack"]):
+            labels[ACCELERATOR_TYPE] = model
         resources = {"CPU": pick([2, 4, 4]), "GPU": pick([0, 0, 2])}
         spec = NodeSpec(
             node_id=new_node_id(), resources=resources, labels=labels, whole_loss=shared

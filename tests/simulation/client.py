@@ -1,6 +1,7 @@
 """A client that asks for groups of every kind, and remembers what it was promised."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from google.protobuf import message_factory
@@ -14,7 +15,7 @@ from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from tests.core.world import option
-from tests.simulation.network import Line
+from tests.simulation.network import ADMIN, Line
 from tests.simulation.timeline import Process
 
 _BUNDLES = [{"CPU": 1}, {"CPU": 1}, {"CPU": 2}, {"CPU": 3}, {"GPU": 0.6}, {"CPU": 1, "GPU": 1}]
@@ -30,14 +31,16 @@ class Client:
     def __init__(self, simulation):
         self._simulation, self._pick = simulation, simulation.random.choice
         self.process = Process(simulation.timeline)
-        self.line = Line(simulation, self.process)
         self.lease_id = simulation.new_name()
+        self.line = Line(simulation, self.process, replace(ADMIN, name=self.lease_id))
         request = pb.HoldLeaseRequest(lease_id=self.lease_id)
         self.line.start(_Lease(request, pb.HoldLeaseResponse, retries.always))
 
     def create(self, count):
         specs = [self._spec() for _ in range(count)]
-        request = pb.CreatePlacementGroupsRequest(lease_id=self.lease_id, groups=specs)
+        request = pb.CreatePlacementGroupsRequest(
+            namespace=self._simulation.namespace(), lease_id=self.lease_id, groups=specs
+        )
         self.write(request, self._check_created)
 
     def remove(self, group_ids):

@@ -7,11 +7,19 @@ from gcs.rpc import Router
 from gcs.server.engine.loop import Observer
 from gcs.server.term import SERVICES, Term
 from gcs.store import StoreError, Table
+from gcs_common.model.quotas import parse_quota
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.history_pb2 import GroupEvent
 from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.quota_pb2 import Quota
 from tests.core import invariants
 from tests.simulation.timeline import Process
+
+
+@invariants.remembered
+def read_quotas(rows):
+    quotas = (parse_quota(Quota.FromString(row)) for row in rows)
+    return {quota.namespace: quota for quota in quotas}
 
 
 class Daemon:
@@ -57,6 +65,7 @@ class Auditor(invariants.Books, Observer):
 
     def committed(self, commit):
         self._simulation.events += 1
+        self.quotas = read_quotas(tuple(self._disk.synced[Table.QUOTAS].values()))
         before = self.live_records() if commit.groups else {}
         if commit.groups or commit.nodes or not self._loaded:
             self._follow(commit)

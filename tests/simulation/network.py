@@ -102,11 +102,11 @@ class Stream:
 class Line(Connection):
     """The real connection, with its retries, and a `Stream` in place of its thread and socket."""
 
-    def __init__(self, simulation, process):
+    def __init__(self, simulation, process, principal=ADMIN):
         super().__init__(SimpleNamespace(token=SimpleNamespace(secret="admin")))
         self.process, self.stream = process, None
         self.partitioned_until = 0.0
-        self._simulation = simulation
+        self._simulation, self._principal = simulation, principal
         process.call_soon(self._connect)
 
     def cut(self):
@@ -127,7 +127,7 @@ class Line(Connection):
     def _connect(self):
         simulation = self._simulation
         if simulation.daemon.process.alive and simulation.timeline.now >= self.partitioned_until:
-            self.stream = Stream(simulation, self, simulation.daemon)
+            self.stream = Stream(simulation, self, simulation.daemon, lambda: self._principal)
             self._resume(SimpleNamespace(put=self.stream.send))
         else:
             self.broken()

@@ -22,14 +22,15 @@ class Oracle:
         self._drained = {node.node_id for node in nodes if node.HasField("drain_deadline")}
         self._closed = self._drained | {node.node_id for node in nodes if node.cordoned}
 
-    def check(self):
+    def check(self, has_quotas=False):
+        """It cannot tell who should wait for quota."""
         for record in self._records:
             assert record.state != Record.PREPARED, f"{record.name} is never confirmed"
             assert not record.HasField("notice") and not record.HasField("planned_move")
             assert self._drained.isdisjoint(bundle.node_id for bundle in record.bundles)
             if record.pause_requested:
                 assert record.state == Record.PAUSED
-            else:
+            elif not has_quotas:
                 self._check_is_served(record)
 
     def _check_is_served(self, record):

@@ -49,6 +49,8 @@ class Simulation:
         self.slow, self.has_pools = seed % 2 == 1, seed % 5 == 0
         self.lateness = random.choice([0, 0, 0.01, 0.05])
         """The share of frames that take seconds."""
+        self.models = {}
+        """The GPU model of each rack."""
         self.healed = False
         self.skew = 0.0
         """How far ahead the daemon's clock is."""
@@ -99,6 +101,9 @@ class Simulation:
 
     def new_name(self):
         return f"n{next(self._names)}"
+
+    def namespace(self):
+        return ""
 
     def latency(self):
         late = not self.healed and self.random.random() < self.lateness
@@ -295,7 +300,7 @@ class Simulation:
             assert self.timeline.now < deadline, "the scheduler never comes to rest"
             self.timeline.run_for(2)
         self.timeline.run_for(0.1)
-        Oracle(books.live_records().values(), books.nodes.values()).check()
+        Oracle(books.live_records().values(), books.nodes.values()).check(bool(books.quotas))
         held = {
             node_id: {group_id: _without_secret(h) for group_id, h in by_group.items()}
             for agent in self.agents

@@ -168,3 +168,15 @@ def merged(counts: Mapping[Bundle, int]) -> Bundle:
         totals[GPU] = max(sum(units * n for units, n in gpus if units >= UNIT), max(gpus)[0])
     terms = dict.fromkeys(term for bundle in counts for term in bundle.selector)
     return Bundle(tuple(sorted(totals.items())), tuple(terms))
+
+
+def condensed(kept: list[Footprint]) -> list[Footprint]:
+    """Footprints on one node, with those that need no GPU made into one."""
+    amounts: dict[str, int] = {}
+    for footprint in kept:
+        for name, units in () if footprint.shares else footprint.amounts:
+            amounts[name] = amounts.get(name, 0) + units
+    on_gpus = [footprint for footprint in kept if footprint.shares]
+    return (
+        [*on_gpus, Footprint(kept[0].node_id, tuple(amounts.items()), ())] if amounts else on_gpus
+    )

@@ -5,16 +5,14 @@ many bundles as it can afford are let onto that model, by a further term in the 
 """
 
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import amount
-from gcs.core.state.accounts import Tally
-from gcs.core.state.booking import Charge, charge_of, least_charge
+from gcs.core.state.booking import Charge, charge_of, least_charge, minus, plus
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group
 from gcs.core.state.reservations import WaitReservation
@@ -24,7 +22,7 @@ from gcs_common.model.quotas import MODEL_PREFIX, is_model
 from gcs_common.model.requirements import Bundle
 
 
-class Bound(Enum):
+class Bound(IntEnum):
     """The ways in which quota bounds a group."""
 
     LIMIT = auto()
@@ -33,6 +31,9 @@ class Bound(Enum):
     """What is guaranteed to other teams is for preemptible groups only."""
     GUARANTEE = auto()
     """Beyond it a group may run, but neither goes first nor evicts another team's."""
+
+
+_CEILINGS = (Bound.LIMIT, Bound.OWNER_LIMIT, Bound.OTHERS_GUARANTEES)
 
 
 class Shortage(NamedTuple):
@@ -54,7 +55,7 @@ class Allowance:
         replaced: Collection[int] = (),
         *,
         gone: Collection[Group] = (),
-        less: Tally | None = None,
+        less: Mapping[str, int] | None = None,
         kept: Collection[WaitReservation] = (),
         alone: bool = False,
     ) -> None:
@@ -67,33 +68,36 @@ class Allowance:
         self._accounts, self._group, self._kept, self._alone = state.accounts, group, kept, alone
         self.account = state.accounts.of(group.spec.namespace, state.clock.now)
         self.shortages: list[Shortage] = []
-        self._given_up: Tally = Counter()
-        self.credit: Tally = Counter()
+        self._gone, self._less = gone, less
+        self._used: dict[Bound, Mapping[str, int]] = {}
+        self._given_up: dict[str, int] = {}
+        self.credit: dict[str, int] = {}
         """What it would give up: some of its bundles, and any planned move."""
         if (booking := group.cache.booking).committed:
-            self._given_up.update(dict(charge_of(group.held(replaced), state.nodes)))
-            promised = Counter(dict(booking.committed)) - Counter(dict(booking.held))
-            self.credit = self._given_up + promised
-        self._gone: dict[Bound, Tally] = {}
-        for bound in Bound if gone or less or booking.committed else ():
-            freed = self._gone[bound] = self.credit.copy()
-            freed.update(less if bound is not Bound.OTHERS_GUARANTEES else None)
-            for other in gone:
-                freed.update(dict(other.cache.booking.held) if self._counts(bound, other) else None)
+            if replaced:
+                self._given_up = dict(charge_of(group.held(replaced), state.nodes))
+            promised = minus(dict(booking.committed), dict(booking.held))
+            self.credit = plus(promised, self._given_up.items())
 
     def used(self, bound: Bound) -> Mapping[str, int]:
         """What counts against a bound, besides the new bundles."""
-        account = self.account
-        used = account.firm if bound is Bound.OTHERS_GUARANTEES else account.committed
+        account, is_firm = self.account, bound is Bound.OTHERS_GUARANTEES
+        used: Mapping[str, int] = account.firm if is_firm else account.committed
         if bound is Bound.OWNER_LIMIT:
-            used = account.committed_by.get(self._group.spec.owner, Counter())
-        return used - self._gone[bound] if self._gone else used
+            used = account.committed_by.get(self._group.spec.owner, {})
+        if not (self.credit or self._gone or self._less):
+            return used
+        if bound not in self._used:
+            held = [other.cache.booking.held for other in self._gone if self._counts(bound, other)]
+            less = self._less.items() if self._less and not is_firm else ()
+            self._used[bound] = minus(used, plus(self.credit, less, *held))
+        return self._used[bound]
 
     def rooms(self, bound: Bound) -> dict[str, int]:
         """What it may still take of each key that a bound has."""
-        account, accounts, used = self.account, self._accounts, self.used(bound)
+        account, accounts = self.account, self._accounts
         if bound is Bound.GUARANTEE:
-            return {key: max(0, left) for key, left in account.unused(used).items()}
+            return {key: max(0, left) for key, left in account.unused(self.used(bound)).items()}
         own: Mapping[str, int] = {}
         if bound is not Bound.OTHERS_GUARANTEES:
             most = account.quota.limit if bound is Bound.LIMIT else account.quota.owner_limit
@@ -101,11 +105,14 @@ class Allowance:
             return {}
         else:
             most, own = accounts.left_to(account, alone=self._alone), account.guarantee
-        kept = self._reserved(bound) if most and self._kept else {}
+        if not most:
+            return {}
+        used, kept = self.used(bound), self._reserved(bound) if self._kept else {}
         # A move that takes no more than it gives up is always allowed.
         return {
             key: max(
-                self._given_up[key], max(own.get(key, 0), units - kept.get(key, 0)) - used[key]
+                self._given_up.get(key, 0),
+                max(own.get(key, 0), units - kept.get(key, 0)) - used.get(key, 0),
             )
             for key, units in most.items()
         }
@@ -113,19 +120,18 @@ class Allowance:
     def narrow(self, candidate: Candidate) -> Candidate | None:
         """A candidate that cannot pass the limits or take others' guarantees, if there is one."""
         narrowed: Candidate | None = candidate
-        for bound in (Bound.LIMIT, Bound.OWNER_LIMIT, Bound.OTHERS_GUARANTEES):
+        for bound in _CEILINGS:
             if narrowed and (rooms := self.rooms(bound)):
                 narrowed = self._narrow(narrowed, bound, rooms)
         return narrowed
 
     def within_guarantee(self, candidate: Candidate) -> Candidate | None:
         """A candidate that cannot pass the team's guarantee, if there is one."""
-        if not (rooms := self.rooms(Bound.GUARANTEE)):
-            return None
         asked = dict(least_charge(candidate))
         # GPUs must be guaranteed, or else something that it asks for.
-        if rooms.keys().isdisjoint([GPU] if GPU in asked else asked):
+        if self.account.guarantee.keys().isdisjoint([GPU] if GPU in asked else asked):
             return None
+        rooms = self.rooms(Bound.GUARANTEE)
         models = {key: room for key, room in rooms.items() if is_model(key)}
         shared = rooms.pop(GPU, 0)
         rooms = {key: room + shared * is_model(key) for key, room in rooms.items()}
@@ -137,15 +143,12 @@ class Allowance:
 
     def fits(self, charge: Charge) -> bool:
         """Whether it may have bundles of a known charge."""
-        bounds = (Bound.LIMIT, Bound.OWNER_LIMIT, Bound.OTHERS_GUARANTEES)
-        rooms = [self.rooms(bound) for bound in bounds]
+        rooms = [self.rooms(bound) for bound in _CEILINGS]
         return all(units <= room.get(key, units) for room in rooms for key, units in charge)
 
     def is_covered(self, charge: Charge) -> bool:
         """Whether bundles of a known charge would be within the team's guarantee."""
-        return self.account.covers(
-            charge, Counter(self.used(Bound.GUARANTEE)) + Counter(dict(charge))
-        )
+        return self.account.covers(charge, plus(self.used(Bound.GUARANTEE), charge))
 
     def _narrow(
         self, candidate: Candidate, bound: Bound, rooms: dict[str, int]
@@ -159,7 +162,7 @@ class Allowance:
         if bound is Bound.OTHERS_GUARANTEES and self._accounts.has_generic:
             # GPUs beyond its own models' guarantees must also leave others their GPUs of any model.
             unused = self.account.unused(self.used(bound))
-            own = {key: max(self._given_up[key], unused.get(key, 0)) for key in models}
+            own = {key: max(self._given_up.get(key, 0), unused.get(key, 0)) for key in models}
             if (shared := rooms[GPU] - sum(own.values())) < asked[GPU]:
                 closed = [key for key, room in models.items() if room - own[key] < shared]
                 return self._by_model(candidate, bound, own, shared, closed)
@@ -179,12 +182,12 @@ class Allowance:
         closed: Collection[str],
     ) -> Candidate | None:
         """Let bundles onto each model as far as its room goes, and `shared` onto any not closed."""
+        total = dict(least_charge(candidate)).get(GPU, 0)
+        if shared >= total and all(rooms.get(key, 0) >= total for key in closed):
+            return candidate
         bundles, fixed = list(candidate.option.bundles), candidate.fixed
         sizes = {i: amount(b, GPU) for i, b in enumerate(bundles) if not (fixed and fixed[i])}
         sizes = {index: units for index, units in sizes.items() if units}
-        total = sum(sizes.values())
-        if shared >= total and all(rooms.get(key, 0) >= total for key in closed):
-            return candidate
         allowed: dict[int, set[str | None]] = {index: set() for index in sizes}
         for key, room in (*rooms.items(), (None, shared)):
             model = key and key.removeprefix(MODEL_PREFIX)
@@ -209,22 +212,22 @@ class Allowance:
             return teammate.spec.owner == self._group.spec.owner
         return bound is not Bound.OTHERS_GUARANTEES or not teammate.policy.preemptible
 
-    def _reserved(self, bound: Bound) -> Tally:
+    def _reserved(self, bound: Bound) -> dict[str, int]:
         """The room that is kept for waiting groups, unless they could evict this one for it."""
-        group, kept = self._group, Counter[str]()
+        group, kept = self._group, list[Iterable[tuple[str, int]]]()
         for reservation in self._kept:
-            waiting, charge = reservation.group, Counter(dict(reservation.charge))
+            waiting, charge = reservation.group, reservation.charge
             if waiting.spec.namespace == group.spec.namespace:
                 gives_way = (
                     group.policy.preemptible and group.policy.priority < waiting.policy.priority
                 )
                 if self._counts(bound, waiting) and not gives_way:
-                    kept += charge
+                    kept.append(charge)
             elif bound is Bound.OTHERS_GUARANTEES and not waiting.policy.preemptible:
                 theirs = self._accounts.teams[waiting.spec.namespace]
                 if not reservation.over_limit:
-                    kept += charge - (Counter(theirs.guarantee) - theirs.firm)
-        return kept
+                    kept.append(minus(dict(charge), minus(theirs.guarantee, theirs.firm)).items())
+        return plus({}, *kept)
 
 
 def _may_be(bundle: Bundle, model: str) -> bool:

@@ -79,6 +79,8 @@ def outlasted(
     state: ClusterState, policy: SchedulingPolicy, request: PendingRequest, delay: float
 ) -> list[WaitReservation]:
     """The binding reservations, less those that are not ready until its time limit has ended."""
+    if not state.reservations.waiting:
+        return []
     end = request.group.expires_at(state.clock.now + delay)
     binds = binding(state, policy, request, state.reservations.waiting.values())
     return [reservation for reservation in binds if end > reservation.readiness.busy_until]

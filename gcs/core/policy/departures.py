@@ -118,7 +118,7 @@ class _Search:
         self.permits, self._is_bounded = permits or (lambda _: True), permits is not None
         self._state, self._candidate = state, candidate
         self._budget = Budget()
-        self.vacancy = Vacancy[Leaver](state.capacity, candidate, self._held, self._budget)
+        self.vacancy: Vacancy[Leaver] = Vacancy(state.capacity, candidate, self._held, self._budget)
         self.level: tuple[float, ...] = ()
         self._took_first = False
 

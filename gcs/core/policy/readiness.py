@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 
 from gcs.core.placement import Candidate
-from gcs.core.placement.node import RELEASE, Footprint, NodeCapacity
+from gcs.core.placement.node import RELEASE, Footprint, NodeCapacity, condensed
 from gcs.core.policy.allowance import Allowance, Bound
 from gcs.core.policy.backfill import binding
 from gcs.core.policy.departures import Departures, cheapest_departures, make_room
@@ -48,6 +48,7 @@ class Forecast:
         self._group, status = request.group, request.group.status
         self._since = status.starving_since
         self._ahead: dict[Group, bool] = {}
+        self._key: tuple[float, ...] = ()
         self._timeout = state.hold_timeout(request.group)
         self._stalled_before = status.lapse_time - self._timeout / 2
 
@@ -194,6 +195,8 @@ class Forecast:
     def _in_the_way(
         self, node: NodeInfo, footprint: Footprint, kept: list[Footprint], whole: bool
     ) -> list[Leaver] | None:
+        kept = condensed(kept)
+
         def is_enough(capacity: NodeCapacity) -> bool:
             return (capacity.less(kept) if kept else capacity).covers(footprint)
 
@@ -202,6 +205,8 @@ class Forecast:
             return None
         own = self._group.held_on(node) if whole else []
         free = state.capacity.node(node.id).changed_by(own, RELEASE)
+        if is_enough(free):
+            return []
         leavers = sorted(
             filter(None, map(self._weigh, state.residents[node])),
             key=lambda leaver: (not self._gives_way(leaver), leaver.level, leaver.cost),
@@ -250,5 +255,11 @@ class Forecast:
     def _is_ahead(self, other: Group) -> bool:
         if (is_ahead := self._ahead.get(other)) is None:
             position = self._policy.position(other)
-            is_ahead = self._ahead[other] = self._policy.precedes(position, self._request.position)
+            own = self._request.position
+            if position.queue == own.queue:
+                is_ahead = position.order < own.order
+            else:
+                self._key = self._key or self._policy.sort_key(own)
+                is_ahead = self._policy.sort_key(position) < self._key
+            self._ahead[other] = is_ahead
         return is_ahead

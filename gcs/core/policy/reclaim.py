@@ -17,11 +17,11 @@ _BORROWED, _IN_THE_WAY = 0, 2
 
 def is_borrower(accounts: Accounts, group: Group, victim: Group) -> bool:
     """Whether a victim's team would keep its guarantee without it, or the victim straddles that."""
-    return (
-        victim.policy.preemptible
-        and not victim.cache.evictor
-        and spares_guarantees(accounts, group, [victim])
-    )
+    if not victim.policy.preemptible or victim.cache.evictor:
+        return False
+    owed, account = accounts.teams[group.spec.namespace], accounts.teams[victim.spec.namespace]
+    held = victim.cache.booking.held
+    return not account.guarantee or _level(owed, account, held, account.staying) is not None
 
 
 def may_take(state: ClusterState, group: Group, victim: Group) -> bool:

@@ -36,11 +36,11 @@ class TeamPolicy(PriorityPolicy):
         self._accounts = state.accounts
 
     def position(self, group: Group, kind: RequestKind = RequestKind.NEW) -> Position:
-        position = super().position(group, kind)
+        is_upgrade, spec = kind is RequestKind.UPGRADE, group.spec
+        order = (-group.policy.priority, is_upgrade, spec.sequence)
         if not self._accounts.with_quota:
-            return position
-        claimant = None if kind is RequestKind.UPGRADE else group
-        return Position(group.spec.namespace, position.order, claimant)
+            return Position("", order)
+        return Position(spec.namespace, order, None if is_upgrade else group)
 
     def sort_key(self, position: Position) -> tuple[float, ...]:
         if not position.queue:
@@ -114,9 +114,8 @@ class TeamPolicy(PriorityPolicy):
     def may_evict(self, group: Group, victim: Group) -> bool:
         if self._are_teammates(group, victim):
             return super().may_evict(group, victim)
-        return reclaim.may_take(self._state, group, victim) and (
-            backfill.has_borrowed(self._state, victim, group) or self.may_reclaim(group)
-        )
+        has_claim = backfill.has_borrowed(self._state, victim, group) or self.may_reclaim(group)
+        return has_claim and reclaim.may_take(self._state, group, victim)
 
     def may_evict_any(self, group: Group) -> bool:
         return super().may_evict_any(group) or self.may_reclaim(group)
@@ -127,13 +126,17 @@ class TeamPolicy(PriorityPolicy):
         account = self._account(group)
         if not account.guarantee or request.kind is RequestKind.UPGRADE:
             return False
-        if self.is_owed(group) or not account.preemptibles.has_any_below(group.policy.priority):
-            return self.is_owed(group)
-        lower = account.preemptibles.held_below(group.policy.priority)
-        return any(
-            self._allowance(request, candidate, less=lower).within_guarantee(candidate)
-            for candidate in candidates_of(self._state, request)
-        )
+        priority, is_owed = group.policy.priority, self.is_owed(group)
+        if is_owed or not account.preemptibles.has_any_below(priority):
+            return is_owed
+        key = (group if group.cache.booking.committed else group.options), request.allowed, priority
+        if group.status.placement or (may := account.owed.get(key)) is None:
+            lower = account.preemptibles.held_below(priority)
+            may = account.owed[key] = any(
+                self._allowance(request, candidate, less=lower).within_guarantee(candidate)
+                for candidate in candidates_of(self._state, request)
+            )
+        return may
 
     def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
         """Reclaim; or else evict teammates and borrowers; or else both, to get within guarantee."""

@@ -19,7 +19,9 @@ class ActiveQueue:
         self._policy = policy
         self._heaps: dict[str, list[_Entry]] = {}
         self._order: list[tuple[tuple[Any, ...], str]] = []
-        """A heap of the queues, each under a key that its head has had. One may be in it twice."""
+        """A heap of the queues, each under a key that its head has had."""
+        self._keys: dict[str, tuple[Any, ...]] = {}
+        """The latest key of each. Its other entries are dropped when they come up."""
         self._unordered: dict[str, None] = {}
         self._front: PendingRequest | None = None
         self._members: dict[Group, PendingRequest] = {}
@@ -50,6 +52,7 @@ class ActiveQueue:
         """Ask the policy about every queue again. Between calls, a queue can only fall back."""
         self._unordered = dict.fromkeys(self._heaps)
         self._order.clear()
+        self._keys.clear()
 
     def advance_scan(self) -> bool:
         """Clear a scan or an outdated entry from the front. False if there was none."""
@@ -81,14 +84,17 @@ class ActiveQueue:
         heaps, order, key = self._heaps, self._order, self._policy.sort_key
         if len(heaps) <= 1:
             return next(iter(heaps.values()), None)
-        for name in filter(heaps.__contains__, self._unordered):
-            heappush(order, (key(heaps[name][0][0]), name))
+        fresh = {name: key(heaps[name][0][0]) for name in self._unordered if name in heaps}
         self._unordered.clear()
+        self._keys |= fresh
+        for name, present in fresh.items():
+            heappush(order, (present, name))
         while True:
             known, name = order[0]
-            if name not in heaps:
+            if name not in heaps or known is not self._keys[name]:
                 heappop(order)
-            elif (present := key(heaps[name][0][0])) != known:
+            elif name not in fresh and (present := key(heaps[name][0][0])) != known:
+                fresh[name] = self._keys[name] = present
                 heapreplace(order, (present, name))
             else:
                 return heaps[name]

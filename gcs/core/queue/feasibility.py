@@ -8,7 +8,7 @@ from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.slicing import SEARCH_STEPS, Budget, Runner, Sliced, for_each
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import PendingRequest
+from gcs.core.state.group import Group, PendingRequest
 from gcs.core.state.node import NodeInfo
 from gcs_common.model.requirements import OptionSpec
 
@@ -49,7 +49,9 @@ class Feasibility:
         queue, changes = self._queue, self._node_changes
         if waiting in queue.proofs or not waiting.requests:
             return
-        proof = yield from self._prove(waiting.requests[0].group.options)
+        group = waiting.requests[0].group
+        proof: tuple[NodeInfo | None, ...] = self._destination(group)
+        proof = proof or (yield from self._prove(group.options))
         if not waiting.requests:
             return
         if changes != self._node_changes and (not proof or None in proof):
@@ -71,6 +73,11 @@ class Feasibility:
             if budget.spend(SEARCH_STEPS):
                 yield
         self._rechecking = False
+
+    def _destination(self, group: Group) -> tuple[NodeInfo, ...]:
+        """The nodes of a planned move hold a whole option, so they are a proof."""
+        move = self._state.reservations.moving.get(group)
+        return tuple(move.nodes) if move and all(node.alive for node in move.nodes) else ()
 
     def _prove(self, options: Iterable[OptionSpec]) -> Sliced[tuple[NodeInfo | None, ...]]:
         """Nodes that would hold an option if they were empty, `(None,)` if undecided, or none."""

@@ -13,6 +13,7 @@ from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.active import ActiveQueue
 from gcs.core.queue.index import Need, NeedIndex, Sweep
 from gcs.core.state.accounts import Account
+from gcs.core.state.booking import minus
 from gcs.core.state.candidates import candidates_of, replaced_for
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest
@@ -60,14 +61,18 @@ class Gates:
         for candidate in candidates_of(state, request):
             replaced = replaced_for(group, candidate)
             allowance = Allowance(state, group, replaced, kept=kept)
-            allowance.narrow(candidate)
+            is_allowed = allowance.narrow(candidate) is not None
             allowance.within_guarantee(candidate)
-            is_denied &= not Allowance(state, group, replaced, less=lower).narrow(candidate)
+            is_denied &= not (
+                is_allowed or Allowance(state, group, replaced, less=lower).narrow(candidate)
+            )
             for bound, key, needed, _ in allowance.shortages:
                 owner = group.spec.owner if bound is Bound.OWNER_LIMIT else ""
                 gate = Gate(account.namespace, bound, key, owner)
                 kinds = [account.namespace, *[_OPEN] * (bound is Bound.OTHERS_GUARANTEES)]
-                rows += [self._row(kind, gate, needed - allowance.credit[key]) for kind in kinds]
+                rows += [
+                    self._row(kind, gate, needed - allowance.credit.get(key, 0)) for kind in kinds
+                ]
         if self._policy.may_reclaim(group):
             rows.append(self._row(_RECLAIM, Gate(), 0))
         return rows, is_denied
@@ -110,13 +115,13 @@ class Gates:
             return min(most - account.firm[key], _UNBOUNDED)
         lower = account.preemptibles.held_below(request.group.policy.priority if request else 2**32)
         if gate.bound is Bound.GUARANTEE:
-            left = account.unused(account.committed - lower)
+            left = account.unused(minus(account.committed, lower))
             keys = [k for k in left if k == key or _adds_to(k, key)]
             return min(sum(max(0, left[k]) for k in keys), _UNBOUNDED)
         limit, used = account.quota.limit, account.committed
         if gate.bound is Bound.OWNER_LIMIT:
             limit, used = account.quota.owner_limit, account.committed_by[gate.owner]
-        return min(max(0, limit.get(key, _UNBOUNDED) - used[key] + lower[key]), _UNBOUNDED)
+        return min(max(0, limit.get(key, _UNBOUNDED) - used[key] + lower.get(key, 0)), _UNBOUNDED)
 
 
 def _adds_to(part: str, key: str) -> bool:

@@ -261,17 +261,22 @@ class Sweep:
         """Add the node to the scan of each bucket that it may help. Yields those to start again."""
         if not self.index.buckets:
             return
-        for bucket in self.index.buckets_of(node):
-            room = self.measure(node, None, bucket)
+        buckets = list(self.index.buckets_of(node))
+        most = self.room(node, None) if buckets and node.alive else None
+        for bucket in buckets:
+            room = _columns(most, bucket)
             if all(map(le, bucket.least, room)):
                 scan = self.scans.get(bucket) or self.scans.setdefault(bucket, Scan(self, bucket))
                 if scan.add(node, room):
                     yield scan
 
-    def measure(self, node: NodeInfo, request: PendingRequest | None, bucket: Bucket) -> Amounts:
+    def measure(self, node: NodeInfo, request: PendingRequest, bucket: Bucket) -> Amounts:
         """The node's room, in the columns of a bucket."""
-        room = self.room(node, request) if node.alive else None
-        return [-1 if room is None else room.get(name, 0) for name in bucket.names]
+        return _columns(self.room(node, request) if node.alive else None, bucket)
+
+
+def _columns(room: Mapping[str, int] | None, bucket: Bucket) -> Amounts:
+    return [-1 if room is None else room.get(name, 0) for name in bucket.names]
 
 
 class Scan:

@@ -10,7 +10,7 @@ from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.state import transitions
 from gcs.core.state.booking import least_charge
-from gcs.core.state.candidates import candidates_of
+from gcs.core.state.candidates import candidates_of, could_use
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, PendingRequest, RequestKind, ReservedSlots
 from gcs.core.state.node import NodeInfo
@@ -87,6 +87,8 @@ class ReservationTracker:
         if self.needs_plan or not (reservation and reservation.nodes and self._candidate):
             return
         request, whole = self._request, not self._candidate.fixed
+        if node not in reservation.nodes and not could_use(self._state, request, [node]):
+            return
         forecast = Forecast(self._state, self._policy, request)
         if node in reservation.nodes:
             if judged := forecast.on_node(node, reservation.footprints[node], whole):

@@ -42,13 +42,14 @@ class Account:
         """Which requests are within its guarantee, as long as nothing here changes."""
         self.share, self.share_time = (0.0, 0.0), math.nan
         self.preemptibles = Preemptibles()
+        self._unclaimed: dict[str, int] | None = None
         self._recent: dict[str, float] = {}
         self._recent_time = now
 
     def invalidate(self) -> None:
         """Forget what was worked out from its amounts."""
         self.owed.clear()
-        self.share_time = math.nan
+        self.share_time, self._unclaimed = math.nan, None
 
     def held(self) -> Tally:
         """What its groups hold."""
@@ -74,7 +75,7 @@ class Account:
         """What is left of its guarantee. For GPU, that is the part which is for no one model."""
         left = {key: units - used.get(key, 0) for key, units in self.guarantee.items()}
         if GPU in left:
-            left[GPU] -= sum(units for key, units in left.items() if units > 0 and is_model(key))
+            left[GPU] -= sum([units for key, units in left.items() if units > 0 and is_model(key)])
         return left
 
     def covers(self, charge: Charge, used: Mapping[str, int]) -> bool:
@@ -94,9 +95,11 @@ class Account:
 
     def spoken_for(self, key: str) -> int:
         """What nobody can take from it: its guarantee, or more if that is not preemptible."""
-        unused = self.unused(self.firm).items()
-        parts = (left for name, left in unused if name == key or (key == GPU and is_model(name)))
-        return self.firm[key] + sum(left for left in parts if left > 0)
+        if self._unclaimed is None:
+            self._unclaimed = _with_total(
+                {k: n for k, n in self.unused(self.firm).items() if n > 0}
+            )
+        return self.firm.get(key, 0) + self._unclaimed.get(key, 0)
 
 
 class Accounts:
@@ -171,6 +174,7 @@ class Accounts:
         for account in accounts:
             for tally in (account.committed, account.committed_by, account.firm, account.staying):
                 tally.clear()
+            account.invalidate()
             for group in account.groups if self.with_quota else ():
                 self._book_against_quota(account, group, group.cache.booking, 1)
 
@@ -197,19 +201,18 @@ class Accounts:
     def _book_against_quota(
         self, account: Account, group: Group, booking: Booking, sign: int
     ) -> None:
-        account.invalidate()
         _add(account.committed, booking.committed, sign)
         if account.quota.owner_limit:
             _add(account.committed_by[group.spec.owner], booking.committed, sign)
         if not booking.leaving:
             _add(account.staying, booking.held, sign)
-        if not group.policy.preemptible:
-            keys = [key for key, _ in booking.committed if key in self.open]
-            before = list(map(account.spoken_for, keys))
-            _add(account.firm, booking.committed, sign)
-            for key, spoken_for in zip(keys, before, strict=True):
-                self.open[key] += (opened := spoken_for - account.spoken_for(key))
-                self.has_opened |= opened > 0
+        firm = () if group.policy.preemptible else booking.committed
+        before = {key: account.spoken_for(key) for key, _ in firm if key in self.open}
+        _add(account.firm, firm, sign)
+        account.invalidate()
+        for key, spoken_for in before.items():
+            self.open[key] += (opened := spoken_for - account.spoken_for(key))
+            self.has_opened |= opened > 0
 
 
 def _add(tally: Tally, charge: Iterable[tuple[str, int]], sign: int) -> None:

@@ -50,10 +50,34 @@ def charge_of(held: Iterable[tuple[Bundle, Slot]], nodes: Mapping[str, NodeInfo]
     return _shared(tuple(totals.items()))
 
 
+def plus(amounts: Mapping[str, int], *charges: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Some amounts with more added. Counters do this too, at several times the cost."""
+    total = dict(amounts)
+    for charge in charges:
+        for key, units in charge:
+            total[key] = total.get(key, 0) + units
+    return total
+
+
+def minus(amounts: Mapping[str, int], less: Mapping[str, int]) -> dict[str, int]:
+    """What is left of some amounts, where anything is."""
+    return {key: left for key, units in amounts.items() if (left := units - less.get(key, 0)) > 0}
+
+
 def least_charge(candidate: Candidate) -> Charge:
     """What a candidate is charged wherever it goes. A model counts if its selector says so."""
+    bundles = candidate.missing()
+    return _least_for_one(bundles[0]) if len(bundles) == 1 else _least(Counter(bundles))
+
+
+@lru_cache(maxsize=4096)
+def _least_for_one(bundle: Bundle) -> Charge:
+    return _least({bundle: 1})
+
+
+def _least(counts: Mapping[Bundle, int]) -> Charge:
     totals: dict[str, int] = {}
-    for bundle, count in Counter(candidate.missing()).items():
+    for bundle, count in counts.items():
         named = [t.values for t in bundle.selector if t.key == ACCELERATOR_TYPE and not t.negated]
         models = [MODEL_PREFIX + min(values) for values in named if len(values) == 1]
         for name, units in bundle.resources:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from gcs.core.state.booking import Booking
+from gcs.core.state.booking import Booking, plus
 from gcs.core.state.group import Group
 
 
@@ -35,9 +35,9 @@ class Preemptibles:
         """Whether some group has a lower priority."""
         return bool(self.by_priority) and min(self.by_priority) < priority
 
-    def held_below(self, priority: float) -> Counter[str]:
+    def held_below(self, priority: float) -> dict[str, int]:
         """What the groups of lower priorities hold."""
-        return sum((held for lower, held in self._held.items() if lower < priority), Counter())
+        return plus({}, *[held.items() for lower, held in self._held.items() if lower < priority])
 
     def at(self, priority: int) -> Iterator[Group]:
         """The groups of one priority: the smallest first, and of those the latest placed."""

@@ -1,6 +1,6 @@
 """The one table of capacity that is free, but spoken for."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -174,13 +174,16 @@ def shortfall(group: Group, move: Move) -> Held:
     leaving = group.held(group.replaced_by(proposal))
     for victim in move.victims:
         leaving += victim.held()
-    amounts: defaultdict[Slot, Counter[str]] = defaultdict(Counter)
+    amounts: defaultdict[tuple[str, tuple[int, ...], str], int] = defaultdict(int)
     for held, sign in ((needed, 1), (leaving, -1)):
         for bundle, slot in held:
             for name, units in bundle.resources:
                 if name != GPU:
-                    amounts[Slot(slot.node_id)][name] += sign * units
+                    amounts[slot.node_id, (), name] += sign * units
                 for device in slot.devices if name == GPU else ():
-                    amounts[Slot(slot.node_id, (device,))][GPU] += sign * min(units, UNIT)
-    shorts = ((+net, slot) for slot, net in amounts.items())
-    return [(Bundle(tuple(sorted(short.items()))), slot) for short, slot in shorts if short]
+                    amounts[slot.node_id, (device,), GPU] += sign * min(units, UNIT)
+    return [
+        (Bundle(((name, units),)), Slot(node_id, devices))
+        for (node_id, devices, name), units in amounts.items()
+        if units > 0
+    ]

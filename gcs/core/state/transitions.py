@@ -9,14 +9,13 @@ Capacity is taken in `assign` and given back in `_free`, and `_rebook` charges t
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import Slot, footprints
 from gcs.core.slicing import for_each
 from gcs.core.state import events, records
-from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge
+from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge, minus, plus
 from gcs.core.state.cluster import ArrayUpgrades, ClusterState
 from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason, ReservedSlots
 from gcs.core.state.node import NodeInfo
@@ -470,9 +469,9 @@ def _rebook(state: ClusterState, group: Group) -> None:
         proposal = status.move.proposal
         bundles = group.options[proposal.option_index].bundles
         added = [(bundles[index], slot) for index, slot in proposal.slots.items()]
-        after = Counter(dict(held)) + Counter(dict(charge_of(added, state.nodes)))
-        after -= Counter(dict(charge_of(group.held(group.replaced_by(proposal)), state.nodes)))
-        committed = tuple((after | Counter(dict(held))).items())
+        replaced = dict(charge_of(group.held(group.replaced_by(proposal)), state.nodes))
+        gained = minus(dict(charge_of(added, state.nodes)), replaced)
+        committed = tuple(plus(dict(held), gained.items()).items())
     leaving = group.cache.evictor is not None
     new = Booking(held, committed, leaving, _is_stopping(group)) if committed else UNBOOKED
     group.cache.booking = new

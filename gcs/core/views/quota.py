@@ -47,7 +47,7 @@ def quota_reasons(
 
 def _describe(allowance: Allowance, group: Group, shortage: Shortage) -> str:
     bound, key, needed, room = shortage
-    quota, used = allowance.account.quota, allowance.used(bound)[key]
+    quota, used = allowance.account.quota, allowance.used(bound).get(key, 0)
     needs = f"it needs {_amount(key, needed)} {key}"
     if bound is Bound.OTHERS_GUARANTEES:
         return f"{needs}, and all but {_amount(key, room)} is in use or guaranteed to other teams"
@@ -123,7 +123,7 @@ class Purchases:
             asked = self._asked[group.spec.namespace, who]
             for name, room in allowance.rooms(bound).items():
                 rooms[name] = min(
-                    rooms.get(name, room), max(allowance.credit[name], room - asked[name])
+                    rooms.get(name, room), max(allowance.credit.get(name, 0), room - asked[name])
                 )
         return rooms
 

@@ -57,5 +57,10 @@ def run_attached(client: Client, request: SubmitJobRequest, workdir: str | None)
 def _cancel(client: Client, job_id: str, kill: bool) -> None:
     with suppress(GcsError):
         client.api.cancel_job(job_id, kill=kill)
-        if not kill:
+        if outage := client.api.outage:
+            job_words.remark(
+                f"{outage}. The job runs on until the daemon is back. If you leave before that, "
+                f"stop it with `gcs cancel {job_id[:8]}`"
+            )
+        elif not kill:
             job_words.remark("stopping the job, with notice. Ctrl-C again kills it")

@@ -117,12 +117,11 @@ def why_queued(client: Client, job: JobRecord) -> str | None:
 
 
 def announce(client: Client, job: JobRecord, as_json: bool) -> None:
-    """Say what has become of a job that was just submitted."""
+    """Say what has become of a job that was just submitted. If it can never run, exit so."""
+    name = f"{job.name} ({text.short(job.job_id)})" if job.name else title(job)
     if as_json:
         output.print_json(job)
-        return
-    name = f"{job.name} ({text.short(job.job_id)})" if job.name else title(job)
-    if job.end_time:
+    elif job.end_time:
         output.say(f"{state(job).text.lower()} {name}: {job.reason}")
     elif job.array.submitted:
         name += f", an array of {text.count(job.array.size, 'job')}"
@@ -134,6 +133,8 @@ def announce(client: Client, job: JobRecord, as_json: bool) -> None:
         output.say(f"queued {name}: {why}" if why else f"started {name}")
         show = "jobs" if job.HasField("array") else "logs --follow"
         output.say(f"`gcs {show} {typed(job)}` follows it, and `gcs cancel {typed(job)}` ends it")
+    if job.exit_code and not job.attempts:
+        raise typer.Exit(job.exit_code)
 
 
 def remark(sentence: str, stamp: str = "") -> None:

@@ -41,3 +41,17 @@ def test_writers_wait_for_a_slow_follower_who_loses_nothing():
         await room
 
     asyncio.run(main())
+
+
+def test_writers_give_up_on_a_silent_follower_until_it_is_heard_again():
+    async def main():
+        buffer = OutputBuffer(patience=0.01)
+        buffer.follow(0)
+        fill(buffer, 40)
+        await buffer.room()
+        assert b"dropped" in buffer.read(0)[0][0].lines
+        buffer.acknowledge(40)
+        fill(buffer, 40)
+        assert [output.rank for output in read_all(buffer, 40)] == list(range(40))
+
+    asyncio.run(main())

@@ -158,7 +158,8 @@ def test_exec_gives_a_real_terminal(gcs, running):
 def test_an_array_or_a_job_behind_another_is_queued_with_the_reason(gcs):
     said = gcs("run", "-d", "--name=never", "--array=0-1", "-b", "TPU=1", "true")
     assert said.startswith("queued never") and "TPU" in said
-    gcs("cancel", "never")
+    gcs("cancel", "--wait", "never")
+    assert "did not succeed" in gcs("run", "-d", "--after=never", "true", code=1)
     group = gcs.client.placement_group([{"TPU": 1}], name="g")
     gcs.client.submit("true", group=group)
     said = gcs("run", "-d", "-g", "g", "true")

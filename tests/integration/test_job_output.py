@@ -1,6 +1,8 @@
 """A job's output: live, complete, bounded, and never in the way."""
 
+import os
 import re
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -133,7 +135,7 @@ def test_after_a_failover_gaps_are_stated_and_the_former_leader_applies_retentio
         ended = client.submit("cat file; seq -f %01023.0f 4000", workdir=tmp_path, name="ended")
         assert ended.result(60) == 0
         (tmp_path / "file").write_text("changed\n")
-        waiting = client.submit("cat file", [{"late": 1}], workdir=tmp_path)
+        waiting = client.submit("cat file", [{"late": 1}], workdir=tmp_path, max_restarts=50)
         former.stop()
 
         assert re.fullmatch(r"\(gcs: output is missing here: .* which led then\)\n", ended.logs())
@@ -142,6 +144,7 @@ def test_after_a_failover_gaps_are_stated_and_the_former_leader_applies_retentio
             ended.rerun()
         cluster.add_node({"late": 1})
         assert waiting.result(60) == 1 and "workdir is missing" in waiting.record.reason
+        assert waiting.record.restarts == 0
 
         assert size_of(former.data_dir, "spool.db") > 3 * MIB
         former._settings["run_retention"] = 1
@@ -158,3 +161,43 @@ def test_a_tail_counts_a_progress_bar_as_one_line(place):
     job = place.client.submit(r"printf 'a\nb\n'; for n in 1 2 3; do printf '\r%s' $n; done")
     assert job.result(60) == 0
     assert [job.logs(tail=n) for n in (1, 2, 9)] == [f"{s}\r1\r2\r3" for s in ("", "b\n", "a\nb\n")]
+
+
+def test_ranks_write_on_while_the_daemon_is_frozen(gcs_cluster, client, marks, start):
+    agent = (
+        "import gcs.cli, gcs.agent.execution.launches as launches; "
+        "launches.SILENCE_SECONDS = 0.1; gcs.cli.main()"
+    )
+    start(gcs_cluster, "-c", agent, "node", "--no-detect", "--cpus=1").stdout.readline()
+    script = (
+        "echo $$ > ready; until [ -e go ]; do sleep 0.02; done; "
+        "seq -f %01023.0f 8000; echo $$ > said"
+    )
+    job = client.submit(script, cwd=marks.folder)
+    marks.wait("ready")
+    os.kill(gcs_cluster.daemon_pid, signal.SIGSTOP)
+    try:
+        marks.set("go")
+        marks.wait("said")
+    finally:
+        os.kill(gcs_cluster.daemon_pid, signal.SIGCONT)
+    assert job.result(60) == 0 and len(job.logs()) == 8000 * 1024
+
+
+def test_a_daemon_that_waits_for_a_reader_keeps_saying_that_it_is_there(gcs_cluster, start):
+    agent = """if True:
+        import gcs.cli
+        from gcs.agent.execution.output import OutputBuffer
+        acknowledge, seen = OutputBuffer.acknowledge, set()
+        def spy(buffer, cursor):
+            if cursor in seen:
+                print("repeated", flush=True)
+            seen.add(cursor)
+            acknowledge(buffer, cursor)
+        OutputBuffer.acknowledge = spy
+        gcs.cli.main()
+    """
+    node = start(gcs_cluster, "-c", agent, "node", "--no-detect", "--cpus=1")
+    node.stdout.readline()
+    start(gcs_cluster, *GCS, "run", "yes", "x" * 1000)
+    assert node.stdout.readline() == "repeated\n"

@@ -128,6 +128,7 @@ def test_a_time_limit_gives_notice_and_fails_the_job(jobs):
     )
     assert job.result(60) == 1 and job.state() == "FAILED"
     assert "time limit" in job.record.reason and job.logs() == "saved\n"
+    assert job.record.attempts[0].cause == "the gang gave way to a notice of its time limit"
 
 
 def test_a_job_after_another_asks_for_nothing_until_that_has_succeeded(jobs, marks):
@@ -267,6 +268,7 @@ def test_a_refused_job_changes_nothing(jobs):
         (gcs_client.AlreadyExists, "taken", {"name": "taken", "array": 2}),
         (gcs_client.AlreadyExists, "group", {"name": "group", "after": "taken"}),
         (gcs_client.NotFound, "nothing", {"after": ["taken", "nothing"]}),
+        (gcs_client.FailedPrecondition, "gcs exec", {"group": jobs.get_job("taken").id}),
         (gcs_client.NotFound, "no live group", {"group": "0" * 24}),
         (ValueError, "no option of the group has a GPU", {"per": "gpu"}),
         (ValueError, "100,001 indexes", {"array": 100_001}),
@@ -416,6 +418,10 @@ def test_only_those_who_may_run_work_in_its_group_reach_a_jobs_log_files_and_ran
         for typed in (other.id, "no-such-job"):
             with pytest.raises(gcs_client.PermissionDenied):
                 holder.get_job(typed)
+        (tmp_path / "file").write_text("another's")
+        fetch.snapshot_id = jobs.api.send_workdir(tmp_path, other.id).result()
+        with pytest.raises(gcs_client.PermissionDenied):
+            holder.api.call(fetch, ReadSnapshotResponse).result()
     with gcs_client.Client(two_nodes.address, token=[*tokens][2]) as stranger:
         assert stranger.api.list_jobs(all_namespaces=True).result() == []
         with pytest.raises(gcs_client.NotFound):

@@ -8,7 +8,7 @@ import pytest
 from gcs.server.jobs.logs import Logs
 from gcs.server.jobs.snapshots import Snapshots
 from gcs.server.jobs.spool_file import SpoolFile
-from gcs_common.model.errors import FailedPrecondition, NotFound
+from gcs_common.model.errors import FailedPrecondition, NotFound, PermissionDenied
 from gcs_common.work.manifest import CHUNK_BYTES, digest_of
 from gcs_protos.v1.work_pb2 import Manifest
 
@@ -20,7 +20,7 @@ A, B, C, D = (os.urandom(CHUNK_BYTES) for _ in range(4))
 def store(tmp_path):
     """Has room for three chunks."""
     with closing(SpoolFile(tmp_path / "spool.db", 7 * CHUNK_BYTES)) as file:
-        store = Snapshots(file, Logs(file, bool), lambda id_, group_id: group_id == "live")
+        store = Snapshots(file, Logs(file, bool), lambda _: False, lambda group: group == "live")
         yield store
 
 
@@ -45,6 +45,10 @@ def test_the_least_recently_used_goes_but_not_the_chunks_that_another_shares(sto
 
 def test_one_that_is_in_use_or_has_just_come_stays_and_a_newcomer_is_refused(store):
     pinned, fresh = put(store, 0, A, B, group_id="live"), put(store, HOUR, C)
+    put(store, 0, A, B, group_id="removed")
+    assert store.read("team", pinned, [], "live").manifest
+    with pytest.raises(PermissionDenied):
+        store.read("team", fresh, [], "live")
     with pytest.raises(FailedPrecondition, match=r"do not fit.*spool_limit"):
         put(store, HOUR + 1, D)
     store.expire(before=2 * HOUR, now=2 * HOUR)

@@ -17,6 +17,7 @@ from gcs_common.model.errors import (
 )
 from gcs_common.work import exits
 from gcs_common.work.nodes import UNREACHABLE_SECONDS, bundles_by_node, holds, node_name
+from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import AttemptNode, JobAttempt, RankStatus
 from gcs_protos.v1.task_service_pb2 import (
@@ -30,7 +31,22 @@ _CAUSE_CHARACTERS = 2000
 _UNFINISHED = (RankStatus.PENDING, RankStatus.RUNNING)
 # The first thing to go wrong is the cause, unless one of these follows: ranks often fail because a
 # peer has vanished, and a gang that was giving way may not get to finish doing so.
-_GRAVITY = {JobAttempt.OUTCOME_UNSPECIFIED: 0, JobAttempt.INTERRUPTED: 2, JobAttempt.UNKNOWN: 3}
+_GRAVITY = {
+    JobAttempt.OUTCOME_UNSPECIFIED: 0,
+    JobAttempt.FAILED: 1,
+    JobAttempt.GAVE_WAY: 1,
+    JobAttempt.CANCELLED: 1,
+    JobAttempt.INTERRUPTED: 2,
+    JobAttempt.UNKNOWN: 3,
+}
+_NOTICES = {
+    Notice.UPGRADE: "a move to a better option",
+    Notice.DRAIN: "a drain",
+    Notice.EVICTION: "an eviction",
+    Notice.OVERDUE_REPAIR: "an overdue repair",
+    Notice.PAUSE: "a pause",
+    Notice.TIME_LIMIT: "its time limit",
+}
 
 
 class Follow(NamedTuple):
@@ -58,12 +74,15 @@ Instruction: TypeAlias = Follow | Unfollow | Tell
 
 
 class Stop(IntEnum):
-    """How hard ranks are told to end. A node is told again only if that grows."""
+    """An order to end ranks. A node is told again only of a higher one, which overrides it."""
 
     NONE = 0
     SOON = 1
+    """SIGTERM, once they have had a moment to fail by themselves."""
     NOW = 2
+    """SIGTERM at once."""
     WITH_NOTICE = 3
+    """The job is cancelled: its notice signal, and a kill after the grace period."""
     KILL = 4
 
 
@@ -77,11 +96,14 @@ class _NodeProgress:
     in_doubt: bool
     """Whether it may have been told so by a call whose answer was lost."""
     followed: bool = False
+    """Whether this driver has made its call to the node."""
     answered: bool = False
+    """Whether that call has brought news, so that the node knows of the ranks."""
     closed: bool = False
     """Whether the call has ended, with `error` if it failed."""
     error: GcsError | None = None
     over: bool = False
+    """Whether its ranks are accounted for, and nothing more is expected of it."""
     released: bool = False
     """Whether the node has said that the bundles are gone."""
     held: bool = True
@@ -89,9 +111,17 @@ class _NodeProgress:
     dead: str = ""
     """Why the daemon has declared it dead, if it has."""
     trouble: GcsError | None = None
+    """Why it cannot be reached just now."""
     since: float = 0.0
     """When any of that last changed, or the node last sent anything."""
     stop: Stop = Stop.NONE
+
+    @property
+    def may_have_started(self) -> bool:
+        """Whether ranks may have run although the node has not said so."""
+        # A node that still holds the bundles would remember any ranks that it had started.
+        would_know = not self.in_doubt or (self.held and not self.released)
+        return self.reached and not (self.error and would_know)
 
 
 def plan_attempt(number: int, ranks: Mapping[int, int], group: Record, now: float) -> JobAttempt:
@@ -145,6 +175,7 @@ class AttemptTracker:
         self._master_port = 0
         self._first_death: BreakBarrierRequest | None = None
         self._barrier_told = False
+        self._notice = "a notice"
 
     @property
     def over(self) -> bool:
@@ -174,6 +205,8 @@ class AttemptTracker:
 
     def group_changed(self, group: Record, now: float) -> None:
         """Take the group's latest record."""
+        if why := _NOTICES.get(group.notice.reason):
+            self._notice = f"a notice of {why}"
         for part in self._parts:
             if part.held and not holds(group, part.node.endpoint.node_id, part.node.bundles):
                 part.held, part.since = False, now
@@ -233,7 +266,7 @@ class AttemptTracker:
     ) -> None:
         """Have the ranks stopped, and take this for the reason unless there is a better one."""
         record = self.record
-        if _GRAVITY.get(outcome, 1) > _GRAVITY.get(record.outcome, 1):
+        if _GRAVITY[outcome] > _GRAVITY[record.outcome]:
             record.outcome, record.cause = outcome, cause[:_CAUSE_CHARACTERS]
             self.fault, self.changed = fault, True
             record.exit_code = exits.shell_code(fault.exit_code) if isinstance(fault, Ending) else 0
@@ -309,7 +342,7 @@ class AttemptTracker:
         if done:
             rank.state, self.results[ending.rank] = RankStatus.SUCCEEDED, ending.payload
         elif ending.gave_way:
-            self.end_with(JobAttempt.GAVE_WAY, "the gang gave way to a notice", None)
+            self.end_with(JobAttempt.GAVE_WAY, f"the gang gave way to {self._notice}", None)
         elif ending.kind == Ending.RELEASED:
             self.end_with(JobAttempt.INTERRUPTED, exits.describe(ending, name), ending)
         elif not record.outcome:
@@ -323,9 +356,7 @@ class AttemptTracker:
             return
         name, problem = node_name(part.node.endpoint), part.error or part.trouble
         self._note_death(part.node.first_rank, f"{name} was lost")
-        # A node that still holds the bundles would remember any ranks that it had started.
-        refused = part.error and (not part.in_doubt or (part.held and not part.released))
-        if self._started(part) or (part.reached and not refused):
+        if self._started(part) or part.may_have_started:
             why = part.dead or problem or "it fell silent"
             loss = NodeLost(f"lost {name}, so how its ranks ended is unknown: {why}")
             self.end_with(JobAttempt.UNKNOWN, str(loss), loss)

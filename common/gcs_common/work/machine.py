@@ -19,6 +19,7 @@ from gcs_common.model.requirements import DEFAULT_GRACE_PERIOD, option_name, par
 from gcs_common.transport.retries import Backoff
 from gcs_common.work import frameworks
 from gcs_common.work.attempt import AttemptTracker, Instruction, Stop, plan_attempt
+from gcs_common.work.manifest import MISSING
 from gcs_common.work.nodes import NO_AGENTS
 from gcs_common.work.runs import ranks_of
 from gcs_protos.v1.group_pb2 import Notice
@@ -54,6 +55,12 @@ class JobStep(NamedTuple):
     """For the nodes of the latest attempt."""
     forget: bool
     """Whether that attempt is over, and its nodes may drop all that they keep of it."""
+
+
+def add_cancellation(record: JobRecord, cancellation: Cancellation) -> None:
+    """Note that a job is to stop. Once that has been asked for, only a kill changes anything."""
+    record.cancellation.cause = record.cancellation.cause or cancellation.cause
+    record.cancellation.kill |= cancellation.kill
 
 
 class JobMachine:
@@ -98,11 +105,10 @@ class JobMachine:
             self.attempt.group_changed(group, now)
 
     def cancel(self, cancellation: Cancellation, now: float) -> None:
-        """Stop the job for good. Once that has been asked for, only a kill changes anything."""
+        """Stop the job for good."""
         if not self.record.HasField("cancellation"):
-            self.record.cancellation.CopyFrom(cancellation)
             self._cancelled_at = now
-        self.record.cancellation.kill |= cancellation.kill
+        add_cancellation(self.record, cancellation)
         self._save()
 
     def step(self, now: float) -> JobStep:
@@ -213,13 +219,17 @@ class JobMachine:
         if attempt.outcome == JobAttempt.SUCCEEDED:
             record.state, record.end_time = JobRecord.SUCCEEDED, self._now
             self.results = tracker.results
-        elif attempt.outcome == JobAttempt.FAILED and spent >= allowed:
+            return
+        # A last failure that came before a cancellation is the truer ending. A lost node is not,
+        # since stopping a job may be what cut it off.
+        if attempt.outcome == JobAttempt.FAILED and (spent >= allowed or MISSING in attempt.cause):
             self._fail(tracker)
-        elif self._end_if_unwanted():
-            pass
-        elif attempt.outcome not in _COSTLY:
+            return
+        if self._end_if_unwanted():
+            return
+        if attempt.outcome not in _COSTLY:
             out_of_time = self.group.notice.reason == Notice.TIME_LIMIT
-            then = " of its time limit" if out_of_time else "; it will be started again"
+            then = "" if out_of_time else "; it will be started again"
             self._say(logging.INFO, attempt.cause + then)
         elif spent >= allowed:
             self._fail(tracker)
@@ -233,14 +243,14 @@ class JobMachine:
     def _restart_delay(self, attempt: JobAttempt) -> float:
         """Nothing, unless the job keeps failing as soon as it starts."""
         brief = self._now - attempt.launch_time < _CRASH_LOOP_SECONDS
-        earlier = self._quick_failures if brief and attempt.outcome == JobAttempt.FAILED else -1
-        self._quick_failures = earlier + 1
-        return _CRASH_LOOP_BACKOFF.delay(earlier - 1) if earlier > 0 else 0
+        in_a_row = self._quick_failures + 1 if brief and attempt.outcome == JobAttempt.FAILED else 0
+        self._quick_failures = in_a_row
+        return _CRASH_LOOP_BACKOFF.delay(in_a_row - 2) if in_a_row > 1 else 0
 
     def _fail(self, tracker: AttemptTracker) -> None:
         attempt, allowed = tracker.record, self.record.spec.max_restarts
         reason = attempt.cause
-        if allowed or attempt.outcome != JobAttempt.FAILED:
+        if self.record.restarts >= allowed and (allowed or attempt.outcome != JobAttempt.FAILED):
             reason += f"; no restart is left (max_restarts is {allowed})"
         self._end(JobRecord.FAILED, GcsError(reason))
         self.record.exit_code, self.fault = attempt.exit_code or 1, tracker.fault

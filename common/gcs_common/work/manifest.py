@@ -12,6 +12,10 @@ from gcs_protos.v1.work_pb2 import Manifest
 CHUNK_BYTES = 1 << 20
 BATCH_BYTES = 4 << 20
 """About how much of a snapshot travels in one message."""
+MISSING = (
+    "the snapshot of the workdir is missing: it has been dropped, or was sent to a daemon that no "
+    "longer leads. Submit the job again, with --workdir"
+)
 
 _PATH_BYTES = 4095
 

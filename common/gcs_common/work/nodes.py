@@ -12,6 +12,8 @@ ANSWER_SECONDS = 2.0
 """How long the daemon's news and a node's answer about the same event may be apart."""
 UNREACHABLE_SECONDS = 30.0
 """How long work waits for a node that the daemon calls alive, which is longer than it can err."""
+SILENCE_SECONDS = 10.0
+"""How long ranks wait for a daemon that neither takes their output nor says that it is there."""
 NO_AGENTS = "the group's nodes are simulated or belong to Ray, and run no tasks"
 
 

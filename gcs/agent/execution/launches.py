@@ -20,6 +20,7 @@ from gcs.agent.execution.workers import Worker
 from gcs.rpc import Call
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.work import shares
+from gcs_common.work.nodes import SILENCE_SECONDS
 from gcs_common.work.runs import check_spec
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import Ending, Output
@@ -40,7 +41,8 @@ class RankLaunch:
         self._notice_signal = check_spec(request.spec)
         self.bundles = runtime.bundles_at(request.bundles)
         self.request = request
-        self.output = OutputBuffer()
+        # A daemon that hangs, or whose machine has gone, must not freeze the ranks.
+        self.output = OutputBuffer(SILENCE_SECONDS if request.detached else None)
         self.followed = self.released = False
         self.runtime = runtime
         self._on_idle = on_idle

@@ -17,7 +17,8 @@ _ENTRY_BYTES = 256
 class OutputBuffer:
     """The latest output, numbered from 0. Writers wait for a slow follower, not an absent one."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float | None = None) -> None:
+        """A follower that acknowledges nothing for `patience` seconds counts as absent."""
         self.changed = asyncio.Event()
         self.end = 0
         self._entries: deque[tuple[int, Output]] = deque()
@@ -25,6 +26,7 @@ class OutputBuffer:
         self._written = 0
         self._taken: int | None = None
         self._room = asyncio.Event()
+        self._patience, self._silent = patience, False
 
     def append(self, output: Output) -> None:
         """Add output."""
@@ -38,18 +40,23 @@ class OutputBuffer:
         """Wait until the follower is not far behind."""
         while self._taken is not None and self._written - self.offset(self._taken) > WINDOW_BYTES:
             self._room.clear()
-            await self._room.wait()
+            try:
+                await asyncio.wait_for(self._room.wait(), self._patience)
+            except TimeoutError:
+                if not self._room.is_set():
+                    self.follow(None)
+                    self._silent = True
 
     def follow(self, cursor: int | None) -> None:
         """Keep everything from a cursor on; None means that nobody follows."""
-        self._taken = cursor
+        self._taken, self._silent = cursor, False
         self._trim()
         self._room.set()
 
     def acknowledge(self, cursor: int) -> None:
         """Learn that the follower has everything before a cursor."""
-        if self._taken is not None:
-            self.follow(max(cursor, self._taken))
+        if self._taken is not None or self._silent:
+            self.follow(max(cursor, self._taken or 0))
 
     def read(self, cursor: int) -> tuple[list[Output], int]:
         """One message's worth of output from a cursor, and the cursor after it."""

@@ -22,7 +22,7 @@ from gcs.server.liveness.leases import Leases
 from gcs_common.model.errors import GcsError
 from gcs_common.model.requirements import parse_requirements
 from gcs_common.work.arrays import indexes_of
-from gcs_common.work.machine import JobStep
+from gcs_common.work.machine import JobStep, add_cancellation
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
 from gcs_protos.v1.node_pb2 import Node
@@ -69,7 +69,7 @@ class JobController(Observer):
         self._stepped: list[tuple[JobRunner, JobStep]] = []
         self._next_collection = 0.0
         # No job is stepped before it is known how much of its output the spool has.
-        self._scheduled, self._loaded = True, False
+        self._scheduled = self._loaded = False
         if resumed := [job.id for job in table.live.values() if self._restore(job)]:
             read = spool.run(spool.logs.cursors, resumed)
             read.add_done_callback(lambda _: self._begin(read.result()))
@@ -105,11 +105,7 @@ class JobController(Observer):
             self.wake(job_id)
         elif job := self._table.live.get(job_id):
             stored = job.load()
-            wanted = stored.record.cancellation
-            wanted.cause, wanted.kill = (
-                wanted.cause or cancellation.cause,
-                wanted.kill or cancellation.kill,
-            )
+            add_cancellation(stored.record, cancellation)
             self._table.save(stored)
             if stored.record.HasField("array"):
                 self._cancel_members(stored.record)
@@ -127,7 +123,7 @@ class JobController(Observer):
 
     def committed(self, commit: Commit) -> None:
         stepped, self._stepped = self._stepped, []
-        self._scheduled = not self._loaded
+        self._scheduled = False
         for runner, step in stepped:
             runner.apply(step)
         for group, phase, record, _ in commit.groups if self._table.live else ():
@@ -176,12 +172,12 @@ class JobController(Observer):
 
     def _begin(self, cursors: dict[tuple[str, str], int]) -> None:
         self._cursors.update(cursors)
-        self._scheduled, self._loaded = False, True
+        self._loaded = True
         self._schedule()
 
     def _schedule(self) -> None:
         """At most once for each commit, since a step must be stored and applied before the next."""
-        if (self._due or self._backlog) and not self._scheduled:
+        if self._loaded and (self._due or self._backlog) and not self._scheduled:
             self._scheduled = True
             self._loop.submit(self._work)
 
@@ -209,8 +205,8 @@ class JobController(Observer):
         cancellation = self._cancelled_arrays.get(job.array_id)
         if (runner := self.runners.get(job.id)) is None:
             stored = job.load()
-            if cancellation and not stored.record.HasField("cancellation"):
-                stored.record.cancellation.CopyFrom(cancellation)
+            if cancellation:
+                add_cancellation(stored.record, cancellation)
             group_id = stored.record.placement_group_id
             if stored.awaited or not group_id:
                 self._progress(stored)
@@ -314,7 +310,7 @@ class JobController(Observer):
             array_id=job.array_id,
         )
         self._scheduler.create([spec])
-        job.placement_group_id = job.job_id
+        job.placement_group_id = job.job_id  # A job and its own group have one id.
 
     def _add_members(self, stored: StoredJob) -> None:
         job, array, now = stored.record, stored.record.array, clock.now()
@@ -367,8 +363,10 @@ class JobController(Observer):
         if successor := self._whose_turn(job.placement_group_id):
             self.wake(successor, urgent=False)
         if array := self._table.live.get(job.array_id):
-            parent, count = array.load(), JobRecord.State.Name(job.state).lower()
-            setattr(parent.record.array, count, getattr(parent.record.array, count) + 1)
+            parent = array.load()
+            parent.record.array.succeeded += job.state == JobRecord.SUCCEEDED
+            parent.record.array.failed += job.state == JobRecord.FAILED
+            parent.record.array.cancelled += job.state == JobRecord.CANCELLED
             self._table.save(parent)
             self.wake(array.id, urgent=False)
 

@@ -13,7 +13,7 @@ from gcs.server.jobs.dialer import Dialer
 from gcs.server.jobs.spool import Spool
 from gcs_common.work.driver import AgentLine, JobDriver, NodeRanks
 from gcs_common.work.machine import JobMachine, JobStep
-from gcs_common.work.nodes import UNREACHABLE_SECONDS
+from gcs_common.work.nodes import SILENCE_SECONDS, UNREACHABLE_SECONDS
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.run_service_pb2 import ReadRunLogResponse, RunLogEntry
 from gcs_protos.v1.storage_pb2 import StoredJob
@@ -55,6 +55,7 @@ class JobRunner:
         self._token = identity.token(identity.group_secret(group.placement_group_id))
         self.driver = JobDriver(self.machine, launch, self._token, self)
         self._timer: asyncio.TimerHandle | None = None
+        self._reminder: asyncio.TimerHandle | None = None
         self._read_to = math.inf
         """How far the reader has got for whom the ranks wait, if there is one."""
         self._unread: deque[tuple[int, Callable[[], object]]] = deque()
@@ -141,6 +142,18 @@ class JobRunner:
         )
         while self._unread and (stopping or self._unread[0][0] <= self._read_to + _UNREAD_BYTES):
             self._unread.popleft()[1]()
+        if self._unread and self._reminder is None:
+            loop = asyncio.get_running_loop()
+            self._reminder = loop.call_later(SILENCE_SECONDS / 5, self._remind)
+
+    def _remind(self) -> None:
+        """Tell nodes that the wait is for a reader, and not for a daemon that has gone."""
+        self._reminder = None
+        if self.driver.nodes:
+            for ranks in self.driver.nodes.values():
+                if ranks.requested > ranks.acknowledged:
+                    ranks.consumed(ranks.acknowledged)
+            self._let_write()
 
 
 def _source(attempt: int, node_id: str) -> str:

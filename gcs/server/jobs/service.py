@@ -12,7 +12,6 @@ from gcs.server.engine import clock
 from gcs.server.engine.loop import Loop
 from gcs.server.jobs.controller import JobController, new_job_id
 from gcs.server.jobs.log_reads import send_log
-from gcs.server.jobs.snapshots import MISSING
 from gcs.server.jobs.spool import Spool
 from gcs.server.jobs.submission import parse_job, same_job
 from gcs.server.jobs.table import JobFilter, JobTable
@@ -28,6 +27,7 @@ from gcs_common.model.errors import (
 )
 from gcs_common.model.requirements import parse_requirements
 from gcs_common.work.arrays import indexes_of
+from gcs_common.work.manifest import MISSING
 from gcs_common.work.runs import check_fits, parse_signal
 from gcs_protos.v1 import run_service_pb2 as pb
 from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
@@ -167,7 +167,10 @@ class RunService:
 
     def read_snapshot(self, call: Call, request: pb.ReadSnapshotRequest) -> None:
         namespace, read = self._namespace(call, request.namespace), self._spool.snapshots.read
-        self._reply(call, self._spool.run(read, namespace, request.snapshot_id, request.chunks))
+        group_id, snapshot_id = call.principal.group_id, request.snapshot_id
+        if group_id and any(j.snapshot_id == snapshot_id for j in self._table.in_group(group_id)):
+            group_id = None
+        self._reply(call, self._spool.run(read, namespace, snapshot_id, request.chunks, group_id))
 
     def _submit(
         self,
@@ -225,6 +228,10 @@ class RunService:
             if (group := self._scheduler.spec(job.placement_group_id)) is None:
                 raise NotFound(f"no live group has the id {quote(job.placement_group_id)}")
             call.principal.check_namespace(group.namespace)
+            if self._table.is_live(job.placement_group_id):
+                raise FailedPrecondition(
+                    "that group is a job's own, and ends with it; `gcs exec` runs a command in it"
+                )
             check_fits(job.spec, group.requirements.options)
             job.namespace, job.name = group.namespace, job.name or group.name
         # The jobs that take turns in a group may all go by its name.

@@ -5,15 +5,10 @@ from collections.abc import Callable, Sequence
 
 from gcs.server.jobs.logs import Logs
 from gcs.server.jobs.spool_file import SpoolFile
-from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound
-from gcs_common.work.manifest import BATCH_BYTES, CHUNK_BYTES, digest_of, parse_manifest
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
+from gcs_common.work.manifest import BATCH_BYTES, CHUNK_BYTES, MISSING, digest_of, parse_manifest
 from gcs_protos.v1.run_service_pb2 import PutSnapshotResponse, ReadSnapshotResponse
 from gcs_protos.v1.work_pb2 import Manifest
-
-MISSING = (
-    "the snapshot of the workdir is missing: it has been dropped, or was sent to a daemon that no "
-    "longer leads. Submit the job again, with --workdir"
-)
 
 _FRESH_SECONDS = 600.0
 """How long a snapshot is safe without a user, so that its upload can end and its job begin."""
@@ -24,9 +19,16 @@ _CHUNK = "WHERE namespace = ? AND digest = ?"
 class Snapshots:
     """Runs on the spool's thread. They take at most half of its budget, and logs have the rest."""
 
-    def __init__(self, file: SpoolFile, logs: Logs, is_needed: Callable[[str, str], bool]) -> None:
-        """`is_needed` takes the ids of a snapshot, and of the group that it was sent for."""
-        self._file, self._logs, self._is_needed = file, logs, is_needed
+    def __init__(
+        self,
+        file: SpoolFile,
+        logs: Logs,
+        has_job: Callable[[str], bool],
+        is_live_group: Callable[[str], bool],
+    ) -> None:
+        """A snapshot stays while a live job has it, or a group that it was sent for is live."""
+        self._file, self._logs = file, logs
+        self._has_job, self._is_live_group = has_job, is_live_group
 
     def put(self, namespace: str, encoded: bytes, group_id: str, now: float) -> PutSnapshotResponse:
         """Set room aside for a snapshot, and say what it lacks. Once whole, it is durable."""
@@ -37,8 +39,14 @@ class Snapshots:
                 self._add(db, key, encoded, sizes, now)
             absent = f"SELECT content IS NULL FROM chunks {_CHUNK}"
             missing = [digest for digest in sizes if value(absent, namespace, digest)]
-            update = "SET used = ?, whole = ?, group_id = coalesce(nullif(?, ''), group_id)"
-            db.execute(f"UPDATE snapshots {update} {_THIS}", [now, not missing, group_id, *key])
+            db.execute(
+                f"UPDATE snapshots SET used = ?, whole = ? {_THIS}", [now, not missing, *key]
+            )
+            if group_id:
+                groups = {group_id, *filter(self._is_live_group, self._groups(db, *key))}
+                db.execute(f"DELETE FROM snapshot_groups {_THIS}", key)
+                rows = [(*key, group) for group in groups]
+                db.executemany("INSERT INTO snapshot_groups VALUES (?, ?, ?)", rows)
         return PutSnapshotResponse(snapshot_id=key[1], missing=missing, namespace=namespace)
 
     def put_chunks(self, namespace: str, contents: Sequence[bytes]) -> None:
@@ -65,15 +73,21 @@ class Snapshots:
             return bool(db.execute(update, [now, namespace, snapshot_id]).rowcount)
 
     def read(
-        self, namespace: str, snapshot_id: str, digests: Sequence[bytes]
+        self,
+        namespace: str,
+        snapshot_id: str,
+        digests: Sequence[bytes],
+        group_id: str | None = None,
     ) -> ReadSnapshotResponse:
-        """The manifest, or else one message's worth of chunks."""
-        with self._file.transaction():
+        """The manifest, or else a message's worth of chunks. A group gets what was sent for it."""
+        with self._file.transaction() as db:
             row = self._file.value(
                 f"SELECT manifest FROM snapshots {_THIS} AND whole", namespace, snapshot_id
             )
             if row is None:
                 raise NotFound(MISSING)
+            if group_id is not None and group_id not in self._groups(db, namespace, snapshot_id):
+                raise PermissionDenied("a group's secret is good for that group's files alone")
             if not digests:
                 return ReadSnapshotResponse(manifest=self._content(row))
             response, size = ReadSnapshotResponse(), 0
@@ -98,7 +112,7 @@ class Snapshots:
         now: float,
     ) -> None:
         row = [*key, now, _keep(db, encoded), len(encoded)]
-        db.execute("INSERT INTO snapshots VALUES (?, ?, ?, '', 0, ?, ?)", row)
+        db.execute("INSERT INTO snapshots VALUES (?, ?, ?, 0, ?, ?)", row)
         db.executemany(
             "INSERT INTO chunks VALUES (?, ?, ?, 1, NULL) "
             "ON CONFLICT (namespace, digest) DO UPDATE SET users = users + 1",
@@ -107,22 +121,26 @@ class Snapshots:
         if not self._drop_unneeded(db, now):
             raise FailedPrecondition(
                 f"workdir: its {sum(sizes.values()):,} bytes do not fit. The daemon has "
-                f"{self._file.budget() // 2:,} for all snapshots that are in use: half of its "
-                "spool_limit, or a quarter of its disk's room"
+                f"{self._file.budget() // 2:,} for all snapshots that are in use, or were in the "
+                f"last {_FRESH_SECONDS / 60:g} minutes: half of its spool_limit, or a quarter of "
+                "its disk's room"
             )
 
     def _drop_unneeded(self, db: sqlite3.Connection, now: float, before: float = 0) -> bool:
         """Say whether the rest are within their half of the budget."""
         sums = "SELECT (SELECT total(size) FROM chunks) + (SELECT total(size) FROM snapshots)"
         excess = self._file.value(sums) - self._file.budget() // 2
-        query = "SELECT namespace, id, used, group_id, manifest FROM snapshots WHERE used < ?"
+        query = "SELECT namespace, id, used, manifest FROM snapshots WHERE used < ?"
         latest = now - _FRESH_SECONDS if excess > 0 else before
-        for namespace, id_, used, group_id, row in db.execute(
-            f"{query} ORDER BY used", [latest]
-        ).fetchall():
-            if (excess > 0 or used < before) and not self._is_needed(id_, group_id):
+        for namespace, id_, used, row in db.execute(f"{query} ORDER BY used", [latest]).fetchall():
+            unwanted = (excess > 0 or used < before) and not self._has_job(id_)
+            if unwanted and not any(map(self._is_live_group, self._groups(db, namespace, id_))):
                 excess -= self._drop(db, namespace, id_, row)
         return bool(excess <= 0)
+
+    def _groups(self, db: sqlite3.Connection, namespace: str, snapshot_id: str) -> list[str]:
+        query = f"SELECT group_id FROM snapshot_groups {_THIS}"
+        return [group for (group,) in db.execute(query, [namespace, snapshot_id])]
 
     def _drop(self, db: sqlite3.Connection, namespace: str, snapshot_id: str, row: int) -> int:
         """Returns the bytes that this frees."""
@@ -136,7 +154,8 @@ class Snapshots:
                 freed += size
                 rows.append(content)
         db.executemany("DELETE FROM contents WHERE id = ?", zip(rows))
-        db.execute(f"DELETE FROM snapshots {_THIS}", [namespace, snapshot_id])
+        for table in ("snapshots", "snapshot_groups"):
+            db.execute(f"DELETE FROM {table} {_THIS}", [namespace, snapshot_id])
         return freed
 
     def _content(self, row: int | None) -> bytes:

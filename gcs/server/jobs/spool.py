@@ -28,8 +28,11 @@ class SpoolUsers(Protocol):
     def is_live(self, job_id: str) -> bool:
         """Whether a job has yet to end."""
 
-    def needs_snapshot(self, snapshot_id: str, group_id: str) -> bool:
-        """Whether a live job uses a snapshot, or the group that it was sent for is live."""
+    def needs_snapshot(self, snapshot_id: str) -> bool:
+        """Whether a live job uses a snapshot."""
+
+    def is_live_group(self, group_id: str) -> bool:
+        """Whether a group has yet to be removed."""
 
 
 class Spool:
@@ -44,7 +47,10 @@ class Spool:
         self._thread = ThreadPoolExecutor(1, "gcs-spool")
         self.logs = Logs(self._file, lambda job: bool(self.users and self.users.is_live(job)))
         self.snapshots = Snapshots(
-            self._file, self.logs, lambda *ids: bool(self.users and self.users.needs_snapshot(*ids))
+            self._file,
+            self.logs,
+            lambda snapshot: bool(self.users and self.users.needs_snapshot(snapshot)),
+            lambda group: bool(self.users and self.users.is_live_group(group)),
         )
 
     @property

@@ -33,8 +33,11 @@ _SCHEMA = """
         job TEXT, source TEXT, cursor INTEGER, PRIMARY KEY (job, source)
     ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS snapshots (
-        namespace TEXT, id TEXT, used REAL, group_id TEXT, whole INTEGER, manifest INTEGER,
-        size INTEGER, PRIMARY KEY (namespace, id)
+        namespace TEXT, id TEXT, used REAL, whole INTEGER, manifest INTEGER, size INTEGER,
+        PRIMARY KEY (namespace, id)
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS snapshot_groups (
+        namespace TEXT, id TEXT, group_id TEXT, PRIMARY KEY (namespace, id, group_id)
     ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS chunks (
         namespace TEXT, digest BLOB, size INTEGER, users INTEGER, content INTEGER,

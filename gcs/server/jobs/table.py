@@ -126,9 +126,13 @@ class JobTable:
         """See `SpoolUsers`."""
         return job_id in self.live
 
-    def needs_snapshot(self, snapshot_id: str, group_id: str) -> bool:
+    def needs_snapshot(self, snapshot_id: str) -> bool:
         """See `SpoolUsers`."""
-        return snapshot_id in self._snapshots or group_id in self._state.records
+        return snapshot_id in self._snapshots
+
+    def is_live_group(self, group_id: str) -> bool:
+        """See `SpoolUsers`."""
+        return group_id in self._state.records
 
     def named(self, namespace: str, name: str) -> list[LiveJob]:
         """The live jobs with a name, oldest first."""

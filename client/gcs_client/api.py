@@ -388,11 +388,13 @@ class Api:
         )
 
     def set_quotas(
-        self, quotas: Iterable[Quota] = (), remove: Iterable[str] = ()
+        self, quotas: Iterable[Quota] = (), remove: Iterable[str] = (), validate_only: bool = False
     ) -> Future[quota_pb.SetQuotasResponse]:
         """Replace the whole quotas of some teams, and remove those of others, all or none."""
         names = [text(namespace, "namespace") for namespace in remove]
-        request = quota_pb.SetQuotasRequest(quotas=quotas, remove=names)
+        request = quota_pb.SetQuotasRequest(
+            quotas=quotas, remove=names, validate_only=validate_only
+        )
         return self._write(request, quota_pb.SetQuotasResponse, same)
 
     def update_quota(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime, time
 from numbers import Integral
 from typing import Any, TypeAlias, TypedDict
 
@@ -18,8 +18,8 @@ from gcs_protos.v1.quota_service_pb2 import (
 
 log = logging.getLogger("gcs_client")
 
-Moment: TypeAlias = datetime | float | None
-"""A datetime, or Unix seconds."""
+Moment: TypeAlias = date | float | None
+"""A datetime, the local start of a date, or Unix seconds."""
 
 
 class QuotaChanges(TypedDict, total=False):
@@ -77,6 +77,7 @@ def usage_request(
 
 
 def _unix_time(moment: Moment, place: str) -> float | None:
-    if isinstance(moment, datetime):
-        return moment.timestamp()
+    if isinstance(moment, date):
+        whole = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
+        return whole.timestamp()
     return None if moment is None else number(moment, place)

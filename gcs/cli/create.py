@@ -83,9 +83,9 @@ def _apply(client: Client, specs: Sequence[PlacementGroupSpec]) -> list[tuple[Re
 def _check_same(client: Client, spec: PlacementGroupSpec, record: Record) -> None:
     wanted, present = parse_requirements(spec), parse_requirements(record)
     if present.policy.time_limit and not wanted.policy.time_limit:
-        # A group that asks for no time limit gets its team's longest.
+        # A group that asks for no time limit gets its team's longest, which may have changed since.
         teams = [team for team in client.quotas() if team.namespace == record.namespace]
-        if any(team.quota.max_time_limit == present.policy.time_limit for team in teams):
+        if any(team.quota.max_time_limit for team in teams):
             present = replace(present, policy=present.policy._replace(time_limit=None))
     if record.lease_id:
         difference = "belongs to a running client"

@@ -125,8 +125,7 @@ def apply(
     with connect(address, token) as client:
         present = {t.namespace: t.quota for t in client.quotas() if t.HasField("quota")}
         others = sorted(present.keys() - {quota.namespace for quota in wanted})
-        if not dry_run:
-            _warn(client.api.set_quotas(wanted, others if prune else ()).result().warnings)
+        _warn(client.api.set_quotas(wanted, others if prune else (), dry_run).result().warnings)
     outcomes = {}
     for new in wanted:
         old = present.get(new.namespace)

@@ -62,7 +62,9 @@ def standing(record: Record) -> str:
             return "waits for evicted groups to leave"
         if nodes := reserved_nodes(record.reservation):
             return f"waits for capacity, with a reservation on {text.count(len(nodes), 'node')}"
-        return "no option fits the present nodes" if record.infeasible else "waits for capacity"
+        if record.infeasible:
+            return "no option fits the present nodes"
+        return "waits for capacity or quota"
     index = record.active_option_index
     held = bundles(record.scheduling_strategy[index].bundles, selectors=False)
     facts = [f"{option_name(record, index)}: {held} on {text.count(len(record.endpoints), 'node')}"]

@@ -90,7 +90,7 @@ class Term:
                 _NODES: NodeService(loop, identity, agents, quarantine, listings, settings),
                 _BACKUPS: BackupService(loop, store, quarantine, listings),
                 _AUTOSCALER: AutoscalerService(loop, listings, polls),
-                _QUOTAS: QuotaService(loop, listings),
+                _QUOTAS: QuotaService(loop, identity.tokens, listings),
             }
         )
         if state.usage.clock_offset > 1:

@@ -19,7 +19,8 @@ def cells(table):
     return [re.split(r"  +", line.strip()) for line in table.splitlines()]
 
 
-def test_quotas_are_set_in_parts_or_applied_whole(gcs, gcs_cluster):
+def test_quotas_are_set_in_parts_or_applied_whole(gcs, gcs_cluster, tmp_path):
+    (tmp_path / "typo.yaml").write_text(FILE.replace("H100", "H10"))
     gcs_cluster.add_node({"GPU": 8, "memory": 2**31}, {ACCELERATOR_TYPE: "H100"}, simulated=True)
     gcs("quota", "set", "nlp", "--guarantee=GPU:H100=16,CPU=1", "--limit=GPU=64", "--weight=2")
     changed = gcs("quota", "set", "nlp", "--guarantee=cpu=none", "--max-priority", "-1")
@@ -35,6 +36,8 @@ def test_quotas_are_set_in_parts_or_applied_whole(gcs, gcs_cluster):
     def apply(*flags):
         return gcs("quota", "apply", "-f", "-", *flags, stdin=FILE).splitlines()
 
+    dry_run = gcs.start("quota", "apply", "-f", tmp_path / "typo.yaml", "--dry-run")
+    assert "did you mean 'GPU:H100'?" in dry_run.communicate()[1]
     assert apply("--prune", "--dry-run")[2] == "removed old (dry run)"
     assert apply() == ["changed nlp", "created 007"]
     assert apply("--prune") == ["unchanged nlp", "unchanged 007", "removed old"]
@@ -56,7 +59,9 @@ def test_a_group_that_quota_holds_back_says_so_everywhere(gcs, gcs_cluster):
     admin.set_quota("nlp", limit={"GPU": 2}, max_time_limit=3600)
     gcs.env["GCS_TOKEN"] = admin.create_token("ann", "user", namespace="nlp")
     create = "create", "--name=big", "--bundle=GPU=4"
-    assert "over quota" in gcs(*create)
+    created = gcs(*create)
+    assert "waits for capacity or quota" in created and "over quota" in created
+    admin.set_quota("nlp", max_time_limit=1800)
     assert gcs(*create).startswith("unchanged big")
     assert "0: 1xGPU=4, over quota" in gcs("demand")
     assert cells(gcs("list", "--owner=ann"))[1][1:4] == ["big", "ann", "PENDING"]

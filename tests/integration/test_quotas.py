@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -115,7 +115,7 @@ def test_jobs_have_owners_and_keep_to_their_teams_priority_and_time_limit(admin,
     for later in ({}, {"after": ["first"]}, {"array": "0-1"}):
         with pytest.raises(InvalidArgument, match=r"priority: is 2, .* at most 1"):
             ann.submit("true", nowhere, priority=2, **later)
-        with pytest.raises(InvalidArgument, match=r"time_limit: is 3,601, .* at most 3,600"):
+        with pytest.raises(InvalidArgument, match=r"time_limit: is 3,601 s, .* at most 3,600 s"):
             ann.submit("true", nowhere, time_limit=3601, **later)
     ann.submit("true", nowhere, name="array", array="0-1")
     groups = [group.table() for group in ann.list_placement_groups()]
@@ -127,6 +127,54 @@ def test_jobs_have_owners_and_keep_to_their_teams_priority_and_time_limit(admin,
     admin.set_quota("lab", max_priority=0)
     with pytest.raises(InvalidArgument, match="priority: is 1"):
         ann.api.rerun_job("first").result()
+
+
+def test_an_accepted_job_is_brought_within_a_quota_that_is_lowered_before_its_turn(
+    admin, shared_cluster
+):
+    client = shared_cluster.client(namespace="lowered")
+    client.submit("true", [{"TPU": 1}], name="array", array="0-1%1", priority=5, time_limit=900)
+    admin.set_quota("lowered", max_priority=-1, max_time_limit=60)
+    client.get_job("array_0").cancel()
+    (second,) = eventually(
+        lambda: [g for g in client.list_placement_groups() if g.name == "array_1"]
+    )
+    assert (second.table().policy.priority, second.table().policy.time_limit) == (-1, 60)
+
+
+def test_a_group_that_quota_refuses_does_not_fail_other_tasks_calls(admin, shared_cluster):
+    async def main():
+        address, token = shared_cluster.address, shared_cluster.token
+        async with gcs_client.aio.connect(address, token=token, namespace="tasks") as client:
+            calls = [client.placement_group([{"TPU": 1}], priority=p) for p in (0, 11, 10)]
+            first, refused, last = await asyncio.gather(*calls, return_exceptions=True)
+            assert isinstance(refused, InvalidArgument) and "priority: is 11" in str(refused)
+            assert await client.list_placement_groups() == [first, last]
+
+    admin.set_quota("tasks", max_priority=10)
+    asyncio.run(main())
+
+
+def test_a_users_job_is_logged_under_its_own_namespace(shared_cluster):
+    member(shared_cluster, "logged", "lou").submit("true", [{"TPU": 1}])
+    log = (shared_cluster.log_dir / "daemon.log").read_text().splitlines()
+    (line,) = (line for line in log if "SubmitJob" in line and "by='lou'" in line)
+    assert "namespace='logged'" in line
+
+
+def test_a_mistyped_team_or_size_gets_a_warning_also_in_a_dry_run(admin):
+    admin.create_token("vic", "user", namespace="vision")
+
+    def warnings(*teams, **terms):
+        given = [Quota(namespace=team, **terms) for team in teams]
+        return list(admin.api.set_quotas(given, validate_only=True).result().warnings)
+
+    for slip in ("vison", " vision"):
+        (warning,) = warnings(slip)
+        assert warning.endswith("no token and no usage; did you mean 'vision'?")
+    assert warnings("vision", "vision2", "chemistry") == []
+    assert warnings("vision", limit={"memory": 16})[-1].endswith("16 bytes; did you mean 16Gi?")
+    assert "vision" not in quotas(admin)
 
 
 def test_a_namespaces_live_jobs_are_bounded_although_they_have_no_groups_yet(gcs_cluster):
@@ -224,6 +272,8 @@ def test_a_bad_argument_is_named(admin, call, cause):
 
 
 def test_asyncio_has_the_same_calls_and_usage_comes_in_pages(admin, shared_cluster):
+    since = {"x": datetime(2020, 1, 1, tzinfo=UTC), "y": date(2020, 1, 1)}
+
     async def main(team):
         address, token = shared_cluster.address, shared_cluster.token
         async with gcs_client.aio.connect(address, token=token, namespace=team) as client:
@@ -232,7 +282,7 @@ def test_asyncio_has_the_same_calls_and_usage_comes_in_pages(admin, shared_clust
             assert {t.namespace: t.waiting for t in await client.quotas()}[team] == {"licence": 1}
             await client.remove_quota(team)
             assert await group.wait(60)
-            return await client.usage(datetime(2020, 1, 1, tzinfo=UTC), namespace=team)
+            return await client.usage(since[team], namespace=team)
 
     assert [asyncio.run(main(team))[0].namespace for team in "xy"] == ["x", "y"]
     request, names = pb.ListUsageRequest(by=["namespace"], page_size=1), []

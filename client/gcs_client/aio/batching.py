@@ -1,6 +1,6 @@
 """Lets the writes that a loop's tasks make at one moment share a request.
 
-A request is refused whole, so only writes that cannot be refused on their own account may share.
+A request is refused whole, so only writes that are seldom refused on their own account may share.
 """
 
 import asyncio

@@ -19,6 +19,7 @@ from gcs_client.session import ClientSession
 from gcs_client.snapshots import SnapshotView
 from gcs_common.model import limits
 from gcs_common.model.arguments import Amounts
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
@@ -72,7 +73,14 @@ class Client:
         if spec.name or spec.ByteSize() > ITEM_BYTES:
             return (await self._create([spec]))[0]
         request, index = self._batcher.add(self._session.create, spec)
-        return (await self._adopt(request.result(), request.outcome, slice(index, index + 1)))[0]
+        try:
+            own = slice(index, index + 1)
+            return (await self._adopt(request.result(), request.outcome, own))[0]
+        except (InvalidArgument, FailedPrecondition):
+            if len(request.items) == 1:
+                raise
+        # The team's quota or bound refused the request, perhaps for another task's group.
+        return (await self._create([spec]))[0]
 
     async def placement_groups(self, specs: Sequence[Spec]) -> list[PlacementGroup]:
         return await self._create(build_specs(specs))

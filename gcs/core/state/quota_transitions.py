@@ -77,14 +77,14 @@ def within_quota(state: ClusterState, namespace: str, asked: Requirements) -> Re
     if (account := state.accounts.teams.get(namespace)) is None:
         return asked
     quota, policy = account.quota, asked.policy
-    for field, given, most in (
-        ("priority", policy.priority, quota.max_priority),
-        ("time_limit", policy.time_limit, quota.max_time_limit),
+    for field, given, most, unit in (
+        ("priority", policy.priority, quota.max_priority, ""),
+        ("time_limit", policy.time_limit, quota.max_time_limit, " s"),
     ):
         if given is not None and most is not None and given > most:
             raise InvalidArgument(
-                f"{field}: is {given:,.10g}, and the quota of {quote(namespace)} allows at most "
-                f"{most:,.10g} (max_{field})"
+                f"{field}: is {given:,.10g}{unit}, and the quota of {quote(namespace)} allows at "
+                f"most {most:,.10g}{unit} (max_{field})"
             )
     if policy.time_limit is None and quota.max_time_limit:
         return _with_time_limit(asked, quota.max_time_limit)

@@ -17,6 +17,7 @@ from gcs.server.engine.state import Commit
 from gcs.server.jobs.dialer import Dialer
 from gcs.server.jobs.runner import JobRunner, RunnerServices
 from gcs.server.jobs.spool import Spool
+from gcs.server.jobs.submission import lowered
 from gcs.server.jobs.table import JobTable, LiveJob
 from gcs.server.liveness.leases import Leases
 from gcs_common.model.errors import GcsError
@@ -299,13 +300,15 @@ class JobController(Observer):
             self.wake(job.job_id)
             return
         taken = self._scheduler.named(job.namespace, job.name)
+        team = self._state.quotas.get(job.namespace)
+        group = lowered(stored.group, team.quota) if team else stored.group
         spec = GroupSpec(
             id=job.job_id,
             sequence=next(self._state.sequence),
             name="" if taken else job.name,
             namespace=job.namespace,
             lease_id="",
-            requirements=parse_requirements(stored.group),
+            requirements=parse_requirements(group),
             owner=job.owner,
             array_id=job.array_id,
         )

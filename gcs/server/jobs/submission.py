@@ -3,11 +3,13 @@
 from gcs.server.auth.principal import Principal
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument
+from gcs_common.model.quotas import TeamQuota
 from gcs_common.model.requirements import parse_requirements
 from gcs_common.work.arrays import parse_array
 from gcs_common.work.runs import check_fits, check_spec
 from gcs_protos.v1.job_pb2 import JobRecord
 from gcs_protos.v1.run_service_pb2 import SubmitJobRequest
+from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from gcs_protos.v1.storage_pb2 import StoredJob
 
 
@@ -62,6 +64,16 @@ def same_job(caller: Principal, earlier: StoredJob) -> StoredJob:
     if job.HasField("array"):
         request.array = job.array.indexes + f"%{job.array.limit}" * bool(job.array.limit)
     return parse_job(caller, request)
+
+
+def lowered(group: PlacementGroupSpec, quota: TeamQuota) -> PlacementGroupSpec:
+    """An accepted job's group, within a quota that may have been lowered since."""
+    within = PlacementGroupSpec()
+    within.CopyFrom(group)
+    for field, most in (("priority", quota.max_priority), ("time_limit", quota.max_time_limit)):
+        if most is not None and getattr(group.policy, field) > most:
+            setattr(within.policy, field, most)
+    return within
 
 
 def _make_array(stored: StoredJob, text: str) -> None:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from gcs_protos.v1 import quota_pb2 as gcs__protos_dot_v1_dot_quota__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gcs_protos/v1/quota_service.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/quota.proto\"U\n\x10SetQuotasRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1d\n\x06quotas\x18\x02 \x03(\x0b\x32\r.gcs.v1.Quota\x12\x0e\n\x06remove\x18\x03 \x03(\t\"%\n\x11SetQuotasResponse\x12\x10\n\x08warnings\x18\x01 \x03(\t\"U\n\x12UpdateQuotaRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1c\n\x05quota\x18\x02 \x01(\x0b\x32\r.gcs.v1.Quota\x12\r\n\x05unset\x18\x03 \x03(\t\"E\n\x13UpdateQuotaResponse\x12\x1c\n\x05quota\x18\x01 \x01(\x0b\x32\r.gcs.v1.Quota\x12\x10\n\x08warnings\x18\x02 \x03(\t\"9\n\x10ListTeamsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x11ListTeamsResponse\x12!\n\x05teams\x18\x01 \x03(\x0b\x32\x12.gcs.v1.TeamStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\x85\x01\n\x10ListUsageRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x01\x12\x12\n\x05until\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\n\n\x02\x62y\x18\x05 \x03(\t\x12\x11\n\tnamespace\x18\x06 \x01(\tB\x08\n\x06_until\"\xaf\x01\n\x0bUsageRecord\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12-\n\x05hours\x18\x04 \x03(\x0b\x32\x1e.gcs.v1.UsageRecord.HoursEntry\x12\x12\n\nresolution\x18\x05 \x01(\x01\x1a,\n\nHoursEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\x11ListUsageResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.gcs.v1.UsageRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x32\x9c\x02\n\x0cQuotaService\x12@\n\tSetQuotas\x12\x18.gcs.v1.SetQuotasRequest\x1a\x19.gcs.v1.SetQuotasResponse\x12\x46\n\x0bUpdateQuota\x12\x1a.gcs.v1.UpdateQuotaRequest\x1a\x1b.gcs.v1.UpdateQuotaResponse\x12@\n\tListTeams\x12\x18.gcs.v1.ListTeamsRequest\x1a\x19.gcs.v1.ListTeamsResponse\x12@\n\tListUsage\x12\x18.gcs.v1.ListUsageRequest\x1a\x19.gcs.v1.ListUsageResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gcs_protos/v1/quota_service.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/quota.proto\"l\n\x10SetQuotasRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1d\n\x06quotas\x18\x02 \x03(\x0b\x32\r.gcs.v1.Quota\x12\x0e\n\x06remove\x18\x03 \x03(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"%\n\x11SetQuotasResponse\x12\x10\n\x08warnings\x18\x01 \x03(\t\"U\n\x12UpdateQuotaRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1c\n\x05quota\x18\x02 \x01(\x0b\x32\r.gcs.v1.Quota\x12\r\n\x05unset\x18\x03 \x03(\t\"E\n\x13UpdateQuotaResponse\x12\x1c\n\x05quota\x18\x01 \x01(\x0b\x32\r.gcs.v1.Quota\x12\x10\n\x08warnings\x18\x02 \x03(\t\"9\n\x10ListTeamsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"a\n\x11ListTeamsResponse\x12!\n\x05teams\x18\x01 \x03(\x0b\x32\x12.gcs.v1.TeamStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\x85\x01\n\x10ListUsageRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x01\x12\x12\n\x05until\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\n\n\x02\x62y\x18\x05 \x03(\t\x12\x11\n\tnamespace\x18\x06 \x01(\tB\x08\n\x06_until\"\xaf\x01\n\x0bUsageRecord\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12-\n\x05hours\x18\x04 \x03(\x0b\x32\x1e.gcs.v1.UsageRecord.HoursEntry\x12\x12\n\nresolution\x18\x05 \x01(\x01\x1a,\n\nHoursEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\x11ListUsageResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.gcs.v1.UsageRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x32\x9c\x02\n\x0cQuotaService\x12@\n\tSetQuotas\x12\x18.gcs.v1.SetQuotasRequest\x1a\x19.gcs.v1.SetQuotasResponse\x12\x46\n\x0bUpdateQuota\x12\x1a.gcs.v1.UpdateQuotaRequest\x1a\x1b.gcs.v1.UpdateQuotaResponse\x12@\n\tListTeams\x12\x18.gcs.v1.ListTeamsRequest\x1a\x19.gcs.v1.ListTeamsResponse\x12@\n\tListUsage\x12\x18.gcs.v1.ListUsageRequest\x1a\x19.gcs.v1.ListUsageResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_USAGERECORD_HOURSENTRY']._loaded_options = None
   _globals['_USAGERECORD_HOURSENTRY']._serialized_options = b'8\001'
   _globals['_SETQUOTASREQUEST']._serialized_start=72
-  _globals['_SETQUOTASREQUEST']._serialized_end=157
-  _globals['_SETQUOTASRESPONSE']._serialized_start=159
-  _globals['_SETQUOTASRESPONSE']._serialized_end=196
-  _globals['_UPDATEQUOTAREQUEST']._serialized_start=198
-  _globals['_UPDATEQUOTAREQUEST']._serialized_end=283
-  _globals['_UPDATEQUOTARESPONSE']._serialized_start=285
-  _globals['_UPDATEQUOTARESPONSE']._serialized_end=354
-  _globals['_LISTTEAMSREQUEST']._serialized_start=356
-  _globals['_LISTTEAMSREQUEST']._serialized_end=413
-  _globals['_LISTTEAMSRESPONSE']._serialized_start=415
-  _globals['_LISTTEAMSRESPONSE']._serialized_end=512
-  _globals['_LISTUSAGEREQUEST']._serialized_start=515
-  _globals['_LISTUSAGEREQUEST']._serialized_end=648
-  _globals['_USAGERECORD']._serialized_start=651
-  _globals['_USAGERECORD']._serialized_end=826
-  _globals['_USAGERECORD_HOURSENTRY']._serialized_start=782
-  _globals['_USAGERECORD_HOURSENTRY']._serialized_end=826
-  _globals['_LISTUSAGERESPONSE']._serialized_start=828
-  _globals['_LISTUSAGERESPONSE']._serialized_end=928
-  _globals['_QUOTASERVICE']._serialized_start=931
-  _globals['_QUOTASERVICE']._serialized_end=1215
+  _globals['_SETQUOTASREQUEST']._serialized_end=180
+  _globals['_SETQUOTASRESPONSE']._serialized_start=182
+  _globals['_SETQUOTASRESPONSE']._serialized_end=219
+  _globals['_UPDATEQUOTAREQUEST']._serialized_start=221
+  _globals['_UPDATEQUOTAREQUEST']._serialized_end=306
+  _globals['_UPDATEQUOTARESPONSE']._serialized_start=308
+  _globals['_UPDATEQUOTARESPONSE']._serialized_end=377
+  _globals['_LISTTEAMSREQUEST']._serialized_start=379
+  _globals['_LISTTEAMSREQUEST']._serialized_end=436
+  _globals['_LISTTEAMSRESPONSE']._serialized_start=438
+  _globals['_LISTTEAMSRESPONSE']._serialized_end=535
+  _globals['_LISTUSAGEREQUEST']._serialized_start=538
+  _globals['_LISTUSAGEREQUEST']._serialized_end=671
+  _globals['_USAGERECORD']._serialized_start=674
+  _globals['_USAGERECORD']._serialized_end=849
+  _globals['_USAGERECORD_HOURSENTRY']._serialized_start=805
+  _globals['_USAGERECORD_HOURSENTRY']._serialized_end=849
+  _globals['_LISTUSAGERESPONSE']._serialized_start=851
+  _globals['_LISTUSAGERESPONSE']._serialized_end=951
+  _globals['_QUOTASERVICE']._serialized_start=954
+  _globals['_QUOTASERVICE']._serialized_end=1238
 # @@protoc_insertion_point(module_scope)

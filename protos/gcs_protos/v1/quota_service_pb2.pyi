@@ -28,8 +28,11 @@ class SetQuotasRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     QUOTAS_FIELD_NUMBER: builtins.int
     REMOVE_FIELD_NUMBER: builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Optional; makes a retry safe."""
+    validate_only: builtins.bool
+    """Give the refusal or the warnings, and change nothing."""
     @property
     def quotas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.quota_pb2.Quota]:
         """Each is the whole of a team's new quota."""
@@ -44,8 +47,9 @@ class SetQuotasRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         quotas: collections.abc.Iterable[gcs_protos.v1.quota_pb2.Quota] | None = ...,
         remove: collections.abc.Iterable[builtins.str] | None = ...,
+        validate_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["quotas", b"quotas", "remove", b"remove", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["quotas", b"quotas", "remove", b"remove", "request_id", b"request_id", "validate_only", b"validate_only"]) -> None: ...
 
 Global___SetQuotasRequest: typing_extensions.TypeAlias = SetQuotasRequest
 
@@ -58,7 +62,7 @@ class SetQuotasResponse(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For the first few keys that no live node has, which may have been mistyped."""
+        """For the first few teams, keys and amounts that may have been mistyped."""
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from gcs.agent.execution import self_test
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
+from gcs.agent.health import Health
 from gcs.agent.host import container, offer
 from gcs.agent.link.certificate import Certificate
 from gcs.agent.link.link import Link, enroll
@@ -21,7 +22,7 @@ from gcs.agent.notice import NoticeCommand
 from gcs.agent.settings import NodeSettings
 from gcs.rpc import listen, make_server, raise_descriptor_limit
 from gcs_common.model import limits
-from gcs_common.model.errors import GcsError
+from gcs_common.model.errors import GcsError, InvalidArgument
 from gcs_common.transport.connection import Connection
 from gcs_common.transport.target import Target
 from gcs_protos.v1.node_service_pb2 import DrainNodeRequest, DrainNodeResponse
@@ -87,17 +88,24 @@ async def _serve(
     cleanup: AsyncExitStack,
 ) -> None:
     limits.check_seconds(settings.drain_deadline, "drain_deadline")
+    if not limits.check_seconds(settings.health_interval, "health_interval"):
+        raise InvalidArgument("health_interval: must be above 0")
     container.expose_driver()
-    spec, gpus = offer.describe_node(settings, cleanup.enter_context(ExitStack()))
+    claims = cleanup.enter_context(ExitStack())
+    spec, gpus = offer.describe_node(settings, claims)
     connection = Connection(target)
     cleanup.callback(connection.close)
     enrolment = enroll(connection)
     scratch = cleanup.enter_context(closing(Scratch(target)))
     await self_test.run(str(scratch.root))
     identity = await _await_daemon(enrolment, connection)
+    spec.name = offer.claim_name(spec, identity.cluster_id, claims)
+    health = Health(settings)
+    await health.check()
+    spec.status.CopyFrom(health.status)
 
     raise_descriptor_limit()
-    holder = BundleHolder(gpus, scratch)
+    holder = BundleHolder(gpus, scratch, health.work_failed)
     server = make_server(make_router(holder), _KEEPALIVE)
     certificate = Certificate(identity)
     cleanup.callback(asyncio.create_task(certificate.keep_fresh(connection)).cancel)
@@ -113,6 +121,7 @@ async def _serve(
     cleanup.push_async_callback(server.stop, 0.01)
 
     await _await_daemon(link.add_nodes([spec]), connection)
+    cleanup.callback(asyncio.create_task(health.watch(link)).cancel)
     holder.launches.linger = link.lease_grace or holder.launches.linger
     log.info("ready", node=spec.node_id, address=advertised.target, offers=dict(spec.resources))
     on_ready(spec.node_id)
@@ -168,7 +177,10 @@ async def _drain(connection: Connection, link: Link, holder: BundleHolder, secon
 async def _request_drain(connection: Connection, link: Link, seconds: float) -> None:
     for node_id in list(link.specs):
         request = DrainNodeRequest(
-            request_id=secrets.token_hex(16), node_id=node_id, deadline_seconds=seconds
+            request_id=secrets.token_hex(16),
+            node_id=node_id,
+            deadline_seconds=seconds,
+            transient=True,
         )
         await asyncio.wrap_future(connection.call(request, DrainNodeResponse))
 

@@ -10,6 +10,7 @@ import structlog
 
 from gcs.agent.execution import environment
 from gcs.agent.execution.process import ProcessTree
+from gcs.agent.execution.tail import Tail, last_line
 from gcs.config.amounts import parse_seconds
 from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, quote
@@ -28,7 +29,7 @@ class NoticeCommand:
     def __init__(self, command: str | None, default: float) -> None:
         self._default = default
         self._process: ProcessTree | None = None
-        self._lines = {False: "", True: ""}
+        self._tail = Tail()
         self._terminated = False
         self.seconds_left: asyncio.Future[float] = (
             asyncio.create_task(self._run(command)) if command else asyncio.Future()
@@ -51,14 +52,6 @@ class NoticeCommand:
             self._process.kill()
             await self._process.ended
 
-    def write(self, stderr: bool, lines: bytes) -> None:
-        """See `OutputSink`."""
-        if text := lines.decode(errors="replace").strip():
-            self._lines[stderr] = text.splitlines()[-1]
-
-    async def room(self) -> None:
-        """See `OutputSink`."""
-
     async def _run(self, command: str) -> float:
         logged = ""
         while failure := await self._attempt(command):
@@ -69,22 +62,23 @@ class NoticeCommand:
             logged = failure
             await asyncio.sleep(_RETRY_SECONDS)
         try:
-            return parse_deadline(self._lines[False]) if self._lines[False] else self._default
+            line = last_line(self._tail.stdout)
+            return parse_deadline(line) if line else self._default
         except InvalidArgument as error:
             log.warning("using --drain-deadline", cause=str(error))
             return self._default
 
     async def _attempt(self, command: str) -> str:
         """Why the command failed, or nothing."""
-        self._lines = {False: "", True: ""}
         try:
             self._process = ProcessTree(["/bin/sh", "-c", command], environment.inherited(1), None)
         except OSError as error:
             return str(error)
-        self._process.sink = self
+        self._process.sink = self._tail = Tail()
         code = (await asyncio.shield(self._process.ended)).exit_code
         self._process = None
-        return f"exit code {code}: {self._lines[True]}".removesuffix(": ") if code else ""
+        said = last_line(self._tail.stderr)
+        return f"exit code {code}: {said}".removesuffix(": ") if code else ""
 
 
 def parse_deadline(text: str) -> float:

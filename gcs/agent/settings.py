@@ -23,3 +23,8 @@ class NodeSettings:
     """Seconds that groups have to leave when the agent is drained."""
     notice_command: str | None = None
     """A shell command that succeeds when the machine is about to go, and prints the deadline."""
+    name: str = ""
+    """Default: the host's, with a number for each further agent there."""
+    health_check: str | None = None
+    """A shell command that fails while the node should take no work."""
+    health_interval: float = 30.0

@@ -55,7 +55,8 @@ class Consolidator:
         self, view: PollClusterResponse, census: Census, needed: Collection[str], now: float
     ) -> None:
         """Drain what can be spared. Needed, cordoned and reserved nodes neither give nor take."""
-        needed = {*needed, *(n.node_id for n in view.nodes if n.cordoned or n.reservation_count)}
+        kept = (n for n in view.nodes if n.cordoned or n.unhealthy or n.reservation_count)
+        needed = {*needed, *(node.node_id for node in kept)}
         config, nodes = self._config, {id_: node for id_, (_, node) in census.running.items()}
         self._underused_since = {
             id_: self._underused_since.get(id_, now)

@@ -29,6 +29,8 @@ _SHORTEST_ROUND = 0.25
 _BUSY_WAIT = 1.0
 _QUIET_WAIT = 5.0
 _REPORT_TTL = 60.0
+_UNHEALTHY_SECONDS = 120.0
+"""Long enough for a passing fault to end, and for a broken check to show on most nodes."""
 _WITHDRAWAL_TIMEOUT = 2.0
 
 
@@ -46,6 +48,7 @@ class Autoscaler:
         self._consolidator = Consolidator(config, self._api)
         self._planned: tuple[object, Plan] = (None, Plan())
         self._ttl = _REPORT_TTL
+        self._unhealthy_since: dict[str, float] = {}
 
     def rehearse(self) -> Iterator[str]:
         """Say what a round would do, and do none of it."""
@@ -110,6 +113,7 @@ class Autoscaler:
 
         for instance, cause in census.finished().items():
             self._terminate(instance, cause)
+        self._drain_unhealthy(census, now)
         unwanted = self._surplus(census, plan)
         self._release(census, unwanted)
         rolled_back = fleet.stranded.intersection(instance.id for instance in chain(*unwanted))
@@ -160,6 +164,18 @@ class Autoscaler:
             for node in drained:
                 with suppress(NotFound):
                     self._api.undrain_node(node.node_id).result()
+
+    def _drain_unhealthy(self, census: Census, now: float) -> None:
+        """Once such a node is drained it is terminated, and whatever needs it has it replaced."""
+        earlier, self._unhealthy_since = self._unhealthy_since, {}
+        for instance, node in census.running.values():
+            if node.unhealthy and not node.HasField("drain_deadline"):
+                since = self._unhealthy_since[instance.id] = earlier.get(instance.id, now)
+                if now - since >= _UNHEALTHY_SECONDS:
+                    cause = f"a node's health check fails ({node.health_failure})"
+                    self._fleet.failed(instance.node_type, cause, now)
+                    with suppress(NotFound):
+                        self._api.drain_node(node.node_id).result()
 
     def _terminate(self, instance: Instance, cause: str) -> None:
         log.info("terminating", instance=instance.id, node_type=instance.node_type, cause=cause)

@@ -64,10 +64,11 @@ def find_group(client: Client, typed: str) -> Record:
 
 
 def find_node(nodes: list[Node], typed: str) -> Node:
-    """The node with an id, a host name or the start of an id. A live one comes first."""
+    """The node with an id, a name, a host name or the start of an id. A live one comes first."""
     found = (
         [node for node in nodes if node.node_id == typed]
-        or [node for node in nodes if typed and node.hostname == normal(typed)]
+        or [node for node in nodes if typed and node.alive and node.name == normal(typed)]
+        or [node for node in nodes if typed and normal(typed) in (node.name, node.hostname)]
         or [n for n in nodes if len(typed) >= _SHORTEST_PREFIX and n.node_id.startswith(typed)]
     )
     if not found:
@@ -101,7 +102,11 @@ def _complete_groups(ctx: typer.Context) -> list[str]:
 def _complete_nodes(ctx: typer.Context) -> list[str]:
     def names(client: Client) -> Iterable[str]:
         nodes = [node for node in client.nodes() if node.alive]
-        return (word for node in nodes for word in (node.hostname, text.short(node.node_id)))
+        return (
+            word
+            for node in nodes
+            for word in (node.name or node.hostname, text.short(node.node_id))
+        )
 
     return complete(ctx, names)
 
@@ -114,7 +119,7 @@ def group_argument(metavar: str = "GROUP") -> Any:
 
 def node_argument(metavar: str = "NODE") -> Any:
     """An argument that `find_node` resolves."""
-    meaning = "A host name, an id, or the start of an id."
+    meaning = "A name, an id, or the start of an id."
     return typer.Argument(metavar=metavar, help=meaning, autocompletion=_complete_nodes)
 
 

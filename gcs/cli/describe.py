@@ -43,7 +43,9 @@ def describe(client: Client, group: Group, as_json: options.Json = False) -> Non
     if record.bundles:
         print()
         output.heading("Placement")
-        _print_placement(record, {node.node_id: node.hostname for node in client.nodes()})
+        _print_placement(
+            record, {node.node_id: (node.name or node.hostname) for node in client.nodes()}
+        )
     print()
     output.heading("History")
     _print_history(record, indent=2)

@@ -92,7 +92,8 @@ def _standing(node: Node) -> str:
         return f"{_title(node)} is dead"
     if not node.HasField("drain_deadline"):
         rest = "and holds nothing" if node.HasField("idle_since") else "and its groups stay"
-        return f"{_title(node)} is " + (f"cordoned, {rest}" if node.cordoned else "in use")
+        otherwise = "unhealthy" if node.unhealthy else "in use"
+        return f"{_title(node)} is " + (f"cordoned, {rest}" if node.cordoned else otherwise)
     if node.HasField("idle_since"):
         return f"{_title(node)} is drained, and holds nothing"
     left = text.duration(round(node.drain_deadline - time.time()))
@@ -100,4 +101,5 @@ def _standing(node: Node) -> str:
 
 
 def _title(node: Node) -> str:
-    return f"node {text.short(node.node_id)}" + (f" on {node.hostname}" if node.hostname else "")
+    name = node.name or node.hostname
+    return f"node {text.short(node.node_id)}" + (f" on {name}" if name else "")

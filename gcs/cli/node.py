@@ -64,11 +64,24 @@ Notice = Annotated[
         envvar="GCS_NOTICE_COMMAND",
     ),
 ]
+Name = Annotated[
+    str, _option("A drain or cordon passes to the next node of this name. Default: the host's.")
+]
+HealthCheck = Annotated[
+    str | None,
+    _option(
+        "A shell command. While it fails, the node takes no new work.",
+        metavar="COMMAND",
+        envvar="GCS_HEALTH_CHECK",
+    ),
+]
+HealthInterval = Annotated[float, options.seconds_option("How often to run it.", _PANEL)]
 
 
 def node(
     address: options.Address = None,
     token: options.Token = None,
+    name: Name = "",
     cpus: Cpus = None,
     gpus: Gpus = None,
     memory: Memory = None,
@@ -81,6 +94,8 @@ def node(
     node_type: NodeType = "",
     drain_deadline: DrainDeadline = NodeSettings.drain_deadline,
     notice_command: Notice = None,
+    health_check: HealthCheck = None,
+    health_interval: HealthInterval = NodeSettings.health_interval,
     log_format: options.Format = LogFormat.CONSOLE,
     log_level: options.Level = LogLevel.INFO,
 ) -> None:
@@ -101,6 +116,9 @@ def node(
         node_type=node_type,
         drain_deadline=drain_deadline,
         notice_command=notice_command,
+        name=name,
+        health_check=health_check,
+        health_interval=health_interval,
     )
     logs.configure(log_format, log_level)
     asyncio.run(run_until_signalled(settings, Target.discover(address, token)))

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
@@ -67,7 +67,7 @@ def print_nodes(listed: Sequence[Node], waiting: Mapping[str, list[str]], indent
     """Print a table of nodes. `waiting` comes from `reserved_for`."""
     offered = [name for name in _COLUMNS if any(name in n.resources_total for n in listed)]
     reserving = any(node.reservation_count for node in listed)
-    columns = ("ID", "HOST", "STATE", *map(str.upper, offered), *["RESERVED"] * reserving)
+    columns = ("ID", "NAME", "STATE", *map(str.upper, offered), *["RESERVED"] * reserving)
     rows: list[output.Row] = []
     for node in listed:
         others = sorted(name for name in node.resources_total if name not in _COLUMNS)
@@ -75,9 +75,12 @@ def print_nodes(listed: Sequence[Node], waiting: Mapping[str, list[str]], indent
         rest = [f"{name}={_use(node, name)}" for name in others] + [_own_labels(node)]
         uses = [_use(node, name) for name in offered]
         uses += [_reserved(node, waiting) or "-"] * reserving
-        host = node.hostname or "-"
-        rows.append([text.short(node.node_id), host, state(node), *uses, " ".join(rest)])
+        name = node.name or node.hostname or "-"
+        rows.append([text.short(node.node_id), name, state(node), *uses, " ".join(rest)])
     output.table((*columns, "OTHER RESOURCES AND LABELS"), rows, indent)
+    for node in listed:
+        for fault in _faults(node) if node.alive else ():
+            output.say(f"{node.name or text.short(node.node_id)}: {fault}", indent)
 
 
 def state(node: Node) -> Colored:
@@ -88,7 +91,15 @@ def state(node: Node) -> Colored:
         return Colored("DEAD", "red")
     if node.HasField("drain_deadline"):
         return Colored("DRAINED" if node.HasField("idle_since") else "DRAINING", "yellow")
+    if node.unhealthy:
+        return Colored("UNHEALTHY", "red")
     return Colored("CORDONED", "yellow") if node.cordoned else Colored("ALIVE", "green")
+
+
+def _faults(node: Node) -> Iterator[str]:
+    if node.health_failure:
+        ignored = "" if node.unhealthy else " (ignored, since most nodes' do)"
+        yield f"the health check fails{ignored}: {node.health_failure}"
 
 
 def _fetch_reserved_for(client: Client, listed: Sequence[Node]) -> dict[str, list[str]]:
@@ -129,9 +140,11 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
     devices = (f"{i}: {text.amount(GPU, 1 - free)}" for i, free in enumerate(node.gpus_available))
     facts: dict[str, output.Cell] = {
         "ID": node.node_id,
+        "Name": node.name,
         "Host": node.hostname,
         "State": state(node),
         "Died": node.death_cause,
+        "Faults": "; ".join(_faults(node)),
         "Cordoned": f"by {node.cordoned_by}" if node.cordoned else "",
         "Drained": drain,
         "Idle for": text.age(node.idle_since) if node.HasField("idle_since") else "",

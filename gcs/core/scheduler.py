@@ -28,7 +28,7 @@ from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound,
 from gcs_common.model.quotas import TeamQuota
 from gcs_common.model.requirements import Requirements, is_movable
 from gcs_protos.v1.explanation_pb2 import Explanation
-from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
+from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node, NodeStatus
 from gcs_protos.v1.quota_pb2 import TeamStatus
 
 
@@ -212,6 +212,10 @@ class Scheduler:
     def set_external_usage(self, node_id: str, amounts: Mapping[str, float]) -> None:
         """Replace what work that is unknown to the scheduler uses of a node."""
         node_transitions.set_external_usage(self._state, self._node(node_id), amounts)
+
+    def set_status(self, node_id: str, status: NodeStatus) -> None:
+        """Take what a node's agent has found out about it."""
+        node_transitions.set_health(self._state, self._node(node_id), status.health_failure)
 
     def drain(
         self,

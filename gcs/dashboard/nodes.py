@@ -14,20 +14,22 @@ Json: TypeAlias = dict[str, Any]
 
 _KINDS = 6
 _LEVELS = 4
-_MARKS = {"dead": "x", "draining": "d", "cordoned": "c", "idle": "0"}
+_MARKS = {"dead": "x", "draining": "d", "unhealthy": "u", "cordoned": "c", "idle": "0"}
 
 
 def name_of(node: Node) -> str:
     """What people call a node."""
-    return node.hostname or node.node_id[:8]
+    return node.name or node.hostname or node.node_id[:8]
 
 
 def standing_of(node: Node) -> str:
-    """One of busy, idle, cordoned, draining and dead."""
+    """One of busy, idle, cordoned, unhealthy, draining and dead."""
     if not node.alive:
         return "dead"
     if node.HasField("drain_deadline"):
         return "draining"
+    if node.unhealthy:
+        return "unhealthy"
     if node.cordoned:
         return "cordoned"
     return "idle" if node.HasField("idle_since") else "busy"
@@ -52,6 +54,7 @@ def describe(node: Node) -> Json:
         "deathCause": node.death_cause,
         "reservations": node.reservation_count,
         "kept": dict(sorted(node.resources_reserved.items())),
+        "healthFailure": node.health_failure,
         "cordonedBy": node.cordoned_by,
         "drainedBy": node.drained_by,
         "drainDeadline": node.drain_deadline,
@@ -117,7 +120,14 @@ class Fleet:
     def _texts(self) -> list[str]:
         return [
             " ".join(
-                [node.node_id, node.hostname, node.node_type, node.instance_id, _kind_of(node)]
+                [
+                    node.node_id,
+                    node.name,
+                    node.hostname,
+                    node.node_type,
+                    node.instance_id,
+                    _kind_of(node),
+                ]
                 + [f"{key}={value}" for key, value in node.labels.items()]
             ).casefold()
             for node in self.nodes

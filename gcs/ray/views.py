@@ -34,7 +34,7 @@ def node_states(view: PollClusterResponse) -> Iterator[pb.NodeState]:
             instance_id=node.instance_id,
             ray_node_type_name=node.node_type,
             # Ray has no cordon, and its autoscaler takes a drain to be final.
-            available_resources={} if node.cordoned else node.resources_available,
+            available_resources={} if node.cordoned or node.unhealthy else node.resources_available,
             total_resources=node.resources_total,
             status=status,
             idle_duration_ms=int(idle * 1000),

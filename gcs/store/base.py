@@ -16,6 +16,7 @@ class Table(StrEnum):
     CLUSTER = "cluster"  # one ClusterIdentity
     GROUPS = "placement_groups"  # PlacementGroupTableData, by sequence
     NODES = "nodes"  # Node, by sequence
+    NODE_NAMES = "node_names"  # Node, by sequence; see `NodeNames`
     OUTCOMES = "outcomes"  # Outcome, by sequence
     QUOTAS = "quotas"  # Quota, by sequence
     JOBS = "jobs"  # StoredJob, in the order in which they were submitted

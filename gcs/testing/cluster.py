@@ -1,5 +1,7 @@
 """A daemon and its nodes as real processes on loopback."""
 
+import itertools
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -42,6 +44,7 @@ class LocalCluster:
     ) -> None:
         if daemons < 1 or (daemons > 1 and not settings.get("store")):
             raise InvalidArgument("daemons: must be 1, or more with a PostgreSQL store")
+        self._numbers = itertools.count(1)
         self._clients: list[gcs_client.Client] = []
         self.daemons: list[LocalDaemon] = []
         with ExitStack() as cleanup:
@@ -101,7 +104,9 @@ class LocalCluster:
         ]
         agents = []
         for _ in range(count):
-            agents.append(Process(arguments, self.log_dir / "nodes.log", self.env))
+            # A name of its own, so that it inherits no drain from a node that was killed.
+            name = f"--name={socket.gethostname()}-local-{next(self._numbers)}"
+            agents.append(Process([*arguments, name], self.log_dir / "nodes.log", self.env))
             self._cleanup.callback(agents[-1].stop)
         return [LocalNode(agent.ready()[1], agent.pid, agent.kill) for agent in agents]
 

@@ -10,7 +10,7 @@ from gcs.autoscaler.config import load
 from gcs.autoscaler.controller import Autoscaler
 from gcs.autoscaler.providers import Instance, OutOfStock, Provider, State
 from gcs_common.transport.connection import Connection
-from gcs_protos.v1.node_pb2 import NodeSpec
+from gcs_protos.v1.node_pb2 import NodeSpec, NodeStatus
 from tests.autoscaler.test_cases import kind, on
 from tests.waiting import eventually
 
@@ -453,6 +453,24 @@ def test_an_allocation_goes_only_when_none_of_its_nodes_is_used(client, cloud, s
     client.remove_placement_group(late[0])
     run(2)
     assert not cloud.up()
+
+
+def test_an_unhealthy_node_is_replaced(client, cloud, scaler):
+    run = scaler(kind("a", min=1))
+    run(0)
+    cloud.boot()
+    (sick,) = cloud.ids()
+    group = client.placement_group(**on("a"))
+    assert group.wait()
+    cloud.link.report_status(NodeStatus(health_failure="no disk")).result()
+    run(10)
+    run(100)
+    assert not client.nodes()[0].HasField("drain_deadline"), "the fault may pass"
+    run(200)
+    cloud.boot()
+    eventually(lambda: client.nodes()[0].HasField("idle_since"))
+    run(201)
+    assert cloud.ids(State.STOPPING) == [sick] and cloud.up() == {"a": 1} and group.wait()
 
 
 def test_a_cordoned_node_is_the_first_idle_one_to_go(client, cloud, scaler):

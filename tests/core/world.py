@@ -10,7 +10,7 @@ from gcs_protos.v1 import spec_pb2
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
 from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
-from gcs_protos.v1.node_pb2 import HoldingReport, NodeSpec
+from gcs_protos.v1.node_pb2 import HoldingReport, NodeSpec, NodeStatus
 from gcs_protos.v1.quota_pb2 import Quota
 from tests.core import invariants
 
@@ -150,6 +150,9 @@ class World(invariants.Books):
 
     def uncordon(self, node_id):
         self.do(self.scheduler.uncordon, node_id)
+
+    def set_health(self, node_id, failure):
+        self.do(self.scheduler.set_status, node_id, NodeStatus(health_failure=failure))
 
     def withhold(self, node_id, **amounts):
         self.do(self.scheduler.set_external_usage, node_id, amounts)

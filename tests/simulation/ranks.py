@@ -21,7 +21,7 @@ class WorkingAgent(Agent):
     def __init__(self, simulation, port):
         super().__init__(simulation, port)
         with self.process.running():
-            self.holder = BundleHolder([Gpu("0"), Gpu("1")], scratch=None)
+            self.holder = BundleHolder([Gpu("0"), Gpu("1")], scratch=None, on_failure=lambda: None)
         self.router = make_router(self.holder)
         self.unreachable_until = 0.0
         """Until when the daemon cannot connect to it, although its own link may work."""

@@ -27,6 +27,8 @@ RESOURCES_PER_NODE = 256
 LABELS_PER_NODE = 256
 GPUS_PER_NODE = 1024
 NODES = (1 << 17) - 1
+CAUSE_CHARACTERS = 500
+"""Of what an agent says is wrong with its node."""
 UNITS = 1 << 46
 """The most units of one resource (64 TiB of memory), so that a sum over `NODES` fits an int64."""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import InvalidArgument
 from gcs_common.model.quantities import GPU, UNIT, parse_resources, to_amounts
-from gcs_protos.v1.node_pb2 import Node, NodeSpec
+from gcs_protos.v1.node_pb2 import Node, NodeSpec, NodeStatus
 
 
 def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
@@ -33,7 +33,21 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
         resources_withheld=to_amounts(external),
         whole_loss=spec.whole_loss,
         outlives_agent=spec.outlives_agent,
+        name=limits.check_name(spec.name, f"{prefix}name"),
+        health_failure=check_status(spec.status, f"{prefix}status").health_failure,
     )
+
+
+def check_status(status: NodeStatus, place: str) -> NodeStatus:
+    """Validate what an agent says of its node."""
+    size = len(status.health_failure)
+    limits.check_count(size, limits.CAUSE_CHARACTERS, "characters", f"{place}.health_failure")
+    return status
+
+
+def is_closed(node: Node) -> bool:
+    """Whether a node is to take no new bundles, even when it can be reached."""
+    return node.cordoned or node.unhealthy or node.HasField("drain_deadline")
 
 
 def parse_hypothetical(specs: Sequence[NodeSpec]) -> list[Node]:

@@ -10,5 +10,6 @@ launch_table the launches that are remembered until their driver has taken their
 folders      where work starts; `chunks` unpacks snapshots, and `leftovers` keeps what work wrote
 process      a process tree, which runs under a `shim` with the variables of `environment`
 workers      a process tree that runs Python functions, in `worker_main`
+tail         the end of the output of the agent's own commands
 self_test    one task, which an agent runs before it offers its node
 """

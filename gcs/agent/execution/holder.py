@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.launch_table import LaunchTable
 from gcs.agent.execution.memory import MemoryGuard
-from gcs.agent.execution.runtime import GroupRuntime
+from gcs.agent.execution.runtime import GroupRuntime, OnFailure
 from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition, Unauthenticated
 from gcs_common.transport.trust import digest
@@ -23,7 +23,8 @@ class BundleHolder:
     thread. After that the group has a `GroupRuntime`, which lives on the event loop.
     """
 
-    def __init__(self, gpus: Sequence[Gpu], scratch: Scratch) -> None:
+    def __init__(self, gpus: Sequence[Gpu], scratch: Scratch, on_failure: OnFailure) -> None:
+        self._on_failure = on_failure
         self.launches = LaunchTable()
         self._gpus, self._scratch = gpus, scratch
         self._loop = asyncio.get_running_loop()
@@ -85,7 +86,9 @@ class BundleHolder:
             if assignment is None or group_id in self._unconfirmed:
                 raise FailedPrecondition("the node does not hold this group's bundles now")
             if group_id not in self._runtimes:
-                runtime = GroupRuntime(assignment, self._gpus, self._guard, self._scratch)
+                runtime = GroupRuntime(
+                    assignment, self._gpus, self._guard, self._scratch, self._on_failure
+                )
                 self._runtimes[group_id] = runtime
             return self._runtimes[group_id]
 

@@ -13,7 +13,7 @@ from gcs.agent.execution.bundle import LocalBundle, Share
 from gcs.agent.execution.folders import WorkFolder
 from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.output import WINDOW_BYTES, OutputBuffer
-from gcs.agent.execution.process import ProcessTree, not_started
+from gcs.agent.execution.process import ProcessTree, has_failed, not_started
 from gcs.agent.execution.ranks import Rank, assign_ranks
 from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
 from gcs.agent.execution.workers import Worker
@@ -183,6 +183,8 @@ class RankLaunch:
                 rank.process.send_signal(number, ending)
 
     def _ended(self, rank: int, status: Ending) -> None:
+        if has_failed(status):
+            self.runtime.on_failure()
         # A rank may still be acting on a notice that was withdrawn, until its deadline.
         notified = self.runtime.under_notice or time.monotonic() < self._notice_deadline
         gave_way = status.gave_way if status.kind == Ending.RETURNED else True

@@ -197,6 +197,13 @@ class ProcessTree:
         self.ended.set_result(status)
 
 
+def has_failed(status: Ending) -> bool:
+    """Whether work ended badly, and not because its bundle was taken away."""
+    if status.kind == Ending.EXITED:
+        return status.exit_code != 0
+    return status.kind not in (Ending.RETURNED, Ending.RELEASED)
+
+
 def not_started(error: Exception) -> Ending:
     """The exit status of work whose start raised this, even if that is the agent's own fault."""
     expected = isinstance(error, GcsError | OSError | ValueError)

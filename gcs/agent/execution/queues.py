@@ -14,7 +14,7 @@ from typing import Any
 
 from gcs.agent.execution import environment
 from gcs.agent.execution.bundle import LocalBundle, Share
-from gcs.agent.execution.process import not_started
+from gcs.agent.execution.process import has_failed, not_started
 from gcs.agent.execution.reservation import BundleReservation
 from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
 from gcs.agent.execution.task import DECLINED, TaskRun
@@ -141,6 +141,8 @@ class TaskQueue:
 
         def finish(status: Ending) -> None:
             status.seconds = time.monotonic() - began
+            if has_failed(status):
+                self._runtime.on_failure()
             self._unannounced.discard(task)
             self._running -= 1
             if not worker.killed:

@@ -4,8 +4,8 @@ import asyncio
 import io
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeAlias
 
 from gcs.agent.execution.barriers import Barrier
 from gcs.agent.execution.bundle import LocalBundle, Share
@@ -18,6 +18,9 @@ from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Folder, Roster
+
+OnFailure: TypeAlias = Callable[[], object]
+"""Is told that some work has failed."""
 
 
 class Submission(Protocol):
@@ -42,8 +45,14 @@ class GroupRuntime:
     """Exists from a group's first work on this node until its last bundle here is released."""
 
     def __init__(
-        self, assignment: Holding, gpus: Sequence[Gpu], guard: MemoryGuard, scratch: Scratch
+        self,
+        assignment: Holding,
+        gpus: Sequence[Gpu],
+        guard: MemoryGuard,
+        scratch: Scratch,
+        on_failure: OnFailure,
     ) -> None:
+        self.on_failure = on_failure
         self.assignment = Holding()
         self.gpus = gpus
         self.scratch = scratch

@@ -9,6 +9,7 @@ from contextlib import closing
 from gcs.agent.execution import environment
 from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.runtime import roster_file
+from gcs.agent.execution.tail import Tail, last_line
 from gcs.agent.execution.workers import Worker
 from gcs_common.model.errors import FailedPrecondition
 from gcs_common.work import exits
@@ -28,12 +29,12 @@ async def run(cwd: str) -> None:
         raise FailedPrecondition(f"this agent cannot run work with {sys.executable}: {cause}")
 
 
-class _Task:
+class _Task(Tail):
     """A `Caller`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._status: asyncio.Future[Ending] = asyncio.Future()
-        self._last_line = ""
 
     async def failure(self, cwd: str) -> str:
         with closing(NoticeFlag()) as flag, roster_file(Roster()) as roster:
@@ -54,14 +55,9 @@ class _Task:
             return f"a worker gave no answer in {_SECONDS:g} s"
         if (status := self._status.result()).kind == Ending.RETURNED:
             return ""
-        return f"{exits.error_of(status, 'a test task')}: {self._last_line}".removesuffix(": ")
-
-    def write(self, stderr: bool, lines: bytes) -> None:
-        if text := lines.decode(errors="replace").strip():
-            self._last_line = text.splitlines()[-1]
-
-    async def room(self) -> None:
-        pass
+        return f"{exits.error_of(status, 'a test task')}: {last_line(self.stderr)}".removesuffix(
+            ": "
+        )
 
     def take_part(self, part: bytes) -> None:
         pass

@@ -1,5 +1,6 @@
 """Finds the CPUs and memory that this process may use, within its affinity and cgroups."""
 
+import errno
 import os
 import socket
 from collections.abc import Iterator
@@ -35,11 +36,15 @@ def memory(proc: Path = _PROC) -> int:
 def lock(key: str, claims: ExitStack) -> bool:
     """Keep something from the other agents here until `claims` ends, unless one of them has it."""
     # An abstract socket's name is seen by every user, and is freed however its owner dies.
-    holder = claims.enter_context(socket.socket(socket.AF_UNIX))
+    holder = socket.socket(socket.AF_UNIX)
     try:
         holder.bind(f"\0gcs-placement/{key}")
-    except OSError:
+    except OSError as error:
+        holder.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
         return False
+    claims.enter_context(holder)
     return True
 
 

@@ -1,5 +1,6 @@
 """Works out what a node offers, and where it takes tasks."""
 
+import itertools
 import socket
 from contextlib import ExitStack, suppress
 
@@ -8,10 +9,11 @@ from gcs.agent.host.gpus import Gpu
 from gcs.agent.link.link import new_node_id
 from gcs.agent.settings import NodeSettings
 from gcs_common.model import labels, ray_names
-from gcs_common.model.errors import FailedPrecondition
+from gcs_common.model.errors import FailedPrecondition, quote
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name
-from gcs_common.transport.trust import Address
+from gcs_common.model.text import normal
+from gcs_common.transport.trust import Address, digest
 from gcs_protos.v1.node_pb2 import NodeSpec
 
 
@@ -19,6 +21,7 @@ def describe_node(settings: NodeSettings, claims: ExitStack) -> tuple[NodeSpec, 
     """The node, and its GPUs in the order in which the daemon numbers them."""
     spec = NodeSpec(
         node_id=new_node_id(),
+        name=settings.name.strip(),
         resources=settings.resources,
         labels=settings.labels,
         hostname=socket.gethostname(),
@@ -36,6 +39,15 @@ def describe_node(settings: NodeSettings, claims: ExitStack) -> tuple[NodeSpec, 
     if len(models) == 1 and (model := models.pop()):
         spec.labels.setdefault(labels.ACCELERATOR_TYPE, model)
     return spec, devices
+
+
+def claim_name(spec: NodeSpec, cluster_id: str, claims: ExitStack) -> str:
+    """The name that was given, or else the host's. No other agent of the cluster here has it."""
+    numbered = (f"{spec.hostname}-{number}" for number in itertools.count(2))
+    for name in [spec.name] if spec.name else itertools.chain([spec.hostname], numbered):
+        if machine.lock(digest(f"{cluster_id}/{normal(name)}").hex(), claims):
+            return name
+    raise FailedPrecondition(f"name: another agent on this machine is called {quote(spec.name)}")
 
 
 def add_implicit_resources(spec: NodeSpec, settings: NodeSettings, host: str) -> None:

@@ -17,6 +17,7 @@ from gcs_common.model.errors import (
     ClientClosed,
     GcsError,
     InvalidArgument,
+    NotFound,
     Overloaded,
     PermissionDenied,
 )
@@ -25,7 +26,7 @@ from gcs_common.transport import retries
 from gcs_common.transport.calls import ClientCall, Stream
 from gcs_common.transport.connection import Connection
 from gcs_protos.v1 import node_service_pb2 as pb
-from gcs_protos.v1.node_pb2 import Holding, HoldingReport, NodeSpec
+from gcs_protos.v1.node_pb2 import Holding, HoldingReport, NodeSpec, NodeStatus
 
 log = structlog.get_logger()
 
@@ -130,6 +131,17 @@ class Link:
             for node_id in node_ids:
                 self._release(node_id)
             return self._change(pb.ReportAgentRequest(retired_node_ids=node_ids))
+
+    def report_status(self, status: NodeStatus) -> Future[pb.ReportAgentResponse]:
+        """Say how the agent's nodes are. One that rejoins says so again."""
+        request = pb.ReportAgentRequest(agent_id=self._identity.agent_id)
+        with self._lock:
+            if not self.specs:
+                raise NotFound("the node has yet to rejoin")
+            for node_id, spec in self.specs.items():
+                spec.status.CopyFrom(status)
+                request.statuses[node_id].CopyFrom(status)
+        return self._connection.call(request, pb.ReportAgentResponse)
 
     def close(self) -> None:
         """Fall silent, and close the connection."""

@@ -10,6 +10,7 @@ from gcs.autoscaler.planning.offer import Offer
 from gcs.core.placement import Candidate, Cluster, Found, Slot
 from gcs.core.placement.node import footprints
 from gcs.core.slicing import run_to_end
+from gcs_common.model.nodes import is_closed
 from gcs_common.model.quantities import GPU, Resources, to_units
 from gcs_common.model.requirements import Bundle
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
@@ -36,8 +37,7 @@ class ClusterSnapshot:
                 self._add_real(node)
                 # Any other node that is unreachable is back, or dead, before a new one could boot.
                 away = node.outlives_agent and node.node_id in unreachable
-                closed = node.cordoned or node.HasField("drain_deadline")
-                if away or closed or node.node_id in backed_off:
+                if away or is_closed(node) or node.node_id in backed_off:
                     self.cluster.set_usable(node.node_id, False)
 
     def expect(self, kept: int, nodes: Mapping[str, Offer]) -> None:

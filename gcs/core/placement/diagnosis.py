@@ -106,7 +106,7 @@ class _Diagnoser:
         yield "cordoned", uncordoned | self._table.usable, "every suitable node is cordoned"
         other = " that is not cordoned" if self._cluster.cordoned else ""
         away = "unreachable or draining"
-        yield away, self._table.usable, f"every suitable node{other} is {away}"
+        yield away, self._table.usable, f"every suitable node{other} is unhealthy, {away}"
         yield "reserved", problem.allowed, "every suitable node is reserved for a waiting group"
         ruled_out = "ruled out by the surviving bundles"
         yield ruled_out, problem.compatible(problem.allowed), f"every suitable node is {ruled_out}"

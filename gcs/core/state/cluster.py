@@ -67,6 +67,10 @@ class ClusterState:
         self.instances: dict[str, NodeInfo] = {}
         """The latest node of each machine that an autoscaler launched."""
         self.drained: set[NodeInfo] = set()
+        self.failing: dict[NodeInfo, None] = {}
+        """The nodes whose health checks fail."""
+        self.trusts_checks = True
+        """False while so many fail that the checks themselves are in doubt."""
         self.returning: set[NodeInfo] = set()
         """Restored nodes that are expected to attach again in a moment."""
 

@@ -11,7 +11,7 @@ class NodeName(NamedTuple):
     """What people call a node."""
 
     id: str
-    hostname: str
+    name: str
 
 
 class Created(NamedTuple):

@@ -2,6 +2,7 @@
 
 from gcs_common.model import limits
 from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.nodes import is_closed
 from gcs_common.model.quantities import parse_resources
 from gcs_common.model.quotas import MODEL_PREFIX
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
@@ -37,8 +38,8 @@ class NodeInfo:
 
     @property
     def closed(self) -> bool:
-        """Whether someone has asked that it take no new bundles."""
-        return self.record.cordoned or self.drained
+        """Whether someone, or its health check, has asked that it take no new bundles."""
+        return is_closed(self.record)
 
     @property
     def usable(self) -> bool:

@@ -9,6 +9,8 @@ from gcs.core.state.node import NodeInfo
 from gcs_protos.v1.node_pb2 import Node
 
 _BACKOFF_DOUBLINGS = 5
+_FEW_FAILING = 2
+"""So many failing health checks are believed even if they are most of a small cluster's."""
 
 
 def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInfo:
@@ -21,8 +23,13 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     total = tuple(node.total.items())
     state.capacity.add_node(node.id, total, node.labels, launched=bool(record.instance_id))
     _update_usability(state, node)
+    if record.health_failure:
+        state.failing[node] = None
+        if restored:
+            state.trusts_checks = record.unhealthy
     if not restored:
         _save(state, node)
+        _judge_health(state, node)
     elif (ahead := record.drain_time - state.clock.now) > 0:
         # This daemon's clock is behind the last one's, which must not put off a deadline.
         record.drain_time = state.clock.now
@@ -50,6 +57,8 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     _cancel_moves(state, node)
     _stop_expecting(state, node)
     state.offer([node])
+    state.failing.pop(node, None)
+    _judge_health(state)
 
 
 def set_reachable(state: ClusterState, node: NodeInfo, reachable: bool) -> None:
@@ -79,6 +88,17 @@ def set_external_usage(state: ClusterState, node: NodeInfo, amounts: Mapping[str
         state.offer([node])
 
 
+def set_health(state: ClusterState, node: NodeInfo, failure: str) -> None:
+    """Take the result of a node's health check. Its groups stay in any case."""
+    if failure != node.record.health_failure:
+        node.record.health_failure = failure
+        state.failing.pop(node, None)
+        if failure:
+            state.failing[node] = None
+        _save(state, node)
+        _judge_health(state, node)
+
+
 def drain(state: ClusterState, node: NodeInfo, deadline: float, by: str) -> None:
     """Stop new placements on a node. A second drain can only bring the deadline closer."""
     if node.drained:
@@ -100,10 +120,7 @@ def undrain(state: ClusterState, node: NodeInfo) -> None:
 def cordon(state: ClusterState, node: NodeInfo, by: str) -> None:
     """Stop new placements on a node, and leave those that it has."""
     node.record.cordoned, node.record.cordoned_by = True, by
-    for group in state.reservations.groups_on(node):
-        move = group.status.move
-        if move and any(slot.node_id == node.id for slot in move.proposal.slots.values()):
-            transitions.cancel_move(state, group)
+    _cancel_moves_to(state, node)
     _update_usability(state, node)
     _save(state, node)
 
@@ -149,6 +166,26 @@ def _drain_changed(state: ClusterState, node: NodeInfo) -> None:
 def _cancel_moves(state: ClusterState, node: NodeInfo) -> None:
     for group in state.reservations.groups_on(node):
         transitions.cancel_move(state, group)
+
+
+def _cancel_moves_to(state: ClusterState, node: NodeInfo) -> None:
+    for group in state.reservations.groups_on(node):
+        move = group.status.move
+        if move and any(slot.node_id == node.id for slot in move.proposal.slots.values()):
+            transitions.cancel_move(state, group)
+
+
+def _judge_health(state: ClusterState, *changed: NodeInfo) -> None:
+    """Keep work off the nodes whose checks fail, unless those are most of the cluster."""
+    trusted = len(state.failing) <= max(_FEW_FAILING, len(state.nodes) // 2)
+    others = state.failing if trusted != state.trusts_checks else ()
+    state.trusts_checks = trusted
+    for node in (*changed, *others):
+        if (unhealthy := trusted and node in state.failing) != node.record.unhealthy:
+            node.record.unhealthy = unhealthy
+            _cancel_moves_to(state, node)
+            _update_usability(state, node)
+            _save(state, node)
 
 
 def _update_usability(state: ClusterState, node: NodeInfo) -> None:

@@ -530,4 +530,4 @@ def _cooldown(state: ClusterState, recent_upgrades: int) -> float:
 
 
 def _names(nodes: Iterable[NodeInfo]) -> list[events.NodeName]:
-    return [events.NodeName(node.id, node.record.hostname) for node in nodes]
+    return [events.NodeName(node.id, node.record.name or node.record.hostname) for node in nodes]

@@ -22,7 +22,7 @@ class Statistics:
         self.infeasible = 0
         self.longest_wait = 0.0
         self.nodes = dict.fromkeys(
-            ("usable", "draining", "cordoned", "unreachable", "backed_off"), 0
+            ("usable", "draining", "cordoned", "unhealthy", "unreachable", "backed_off"), 0
         )
         self.total = dict.fromkeys((CPU, GPU, MEMORY), 0)
         self.free = dict.fromkeys(self.total, 0)
@@ -53,7 +53,8 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
             counts.free[name] += free.get(name, 0)
         if not node.usable:
             impaired = "backed_off" if node.reachable else "unreachable"
-            closed = "draining" if node.drained else "cordoned"
+            closed = "cordoned" if node.record.cordoned else "unhealthy"
+            closed = "draining" if node.drained else closed
             counts.nodes[closed if node.closed else impaired] += 1
             counts.stranded_gpus["unusable_node"] += sum(devices)
             return

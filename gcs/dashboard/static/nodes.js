@@ -7,7 +7,7 @@ import { href, route } from "./route.js";
 
 const { badge, card, code, empty, meter, nodeLink } = parts;
 
-export const STANDINGS = ["busy", "idle", "cordoned", "draining", "dead"];
+export const STANDINGS = ["busy", "idle", "cordoned", "unhealthy", "draining", "dead"];
 const COMMON = ["GPU", "CPU", "memory"];
 const CELLS = {
   0: "idle",
@@ -16,6 +16,7 @@ const CELLS = {
   3: "use-3",
   4: "use-4",
   c: "cordoned",
+  u: "unhealthy",
   d: "draining",
   x: "dead",
 };
@@ -44,7 +45,7 @@ export function tiles(nodes) {
   const tile = (node) => {
     const name = COMMON.find((each) => node.resources[each]) ?? Object.keys(node.resources)[0];
     const use = node.resources[name];
-    const impaired = ["dead", "draining", "cordoned"].includes(node.standing);
+    const impaired = !["busy", "idle"].includes(node.standing);
     return h(
       `a.tile.${node.standing}`,
       { href: href("node", { id: node.id }) },
@@ -145,6 +146,7 @@ export function node(data) {
       "Idle for": node.standing === "idle" && duration(now - node.idleSince),
       "Waited for by": node.reservations > 0 && count(node.reservations, "group"),
       "Kept free for them": resources(node.kept),
+      "Health check": node.healthFailure,
       "Cordoned by": node.cordonedBy,
       "Drained by": node.drainedBy,
       "Groups leave by": node.drainDeadline && moment(node.drainDeadline),

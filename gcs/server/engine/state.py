@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gcs.core import Decisions, GroupChange, Phase, Scheduler
 from gcs.core.slicing import Sliced, for_each
+from gcs.server.engine.node_names import NodeNames
 from gcs.server.engine.retention import Retention
 from gcs.server.engine.usage import UsageLedger
 from gcs.server.settings import Settings
@@ -61,7 +62,7 @@ class DaemonState:
         self._changes: defaultdict[str, dict[int, bytes | None]] = defaultdict(dict)
         self._must_sync = False
 
-        sequenced = (Table.GROUPS, Table.NODES, Table.OUTCOMES, Table.QUOTAS)
+        sequenced = (Table.GROUPS, Table.NODES, Table.NODE_NAMES, Table.OUTCOMES, Table.QUOTAS)
         tables = {table: store.read(table) for table in sequenced}
         last = max((rows[-1][0] for rows in tables.values() if rows), default=0)
         self.sequence = itertools.count(last + 1)
@@ -81,6 +82,8 @@ class DaemonState:
             key: parse_quota(Quota.FromString(record)) for key, record in tables[Table.QUOTAS]
         }
         self.quotas = {quota.namespace: StoredQuota(key, quota) for key, quota in quotas.items()}
+        put_name = partial(self.put, Table.NODE_NAMES)
+        self.node_names = NodeNames(tables[Table.NODE_NAMES], self.sequence, put_name)
         put_usage = partial(self.put, Table.USAGE, sync=False)
         self.usage = UsageLedger(store.read(Table.USAGE), put_usage, now)
         self.scheduler = Scheduler(

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,9 +14,9 @@ from gcs.server.engine.state import Commit
 from gcs.server.liveness.probe import Probe
 from gcs.server.settings import Settings
 from gcs_common.model import limits
-from gcs_common.model.errors import AlreadyExists, FailedPrecondition
+from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
 from gcs_common.transport.trust import digest
-from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node
+from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node, NodeStatus
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
 _HEARTBEATS_PER_TIMEOUT = 5
@@ -106,14 +106,19 @@ class Agents(Observer):
         reports: Iterable[HoldingReport],
         added: list[Node],
         retired: Iterable[str],
+        statuses: Mapping[str, NodeStatus],
     ) -> None:
         """Take an agent's answers, and changes to its set of nodes."""
         agent = self._agents.get(agent_id)
         if agent is None or agent.call is None:
             raise FailedPrecondition("the agent is not attached")
+        if unknown := [node_id for node_id in statuses if node_id not in agent.nodes]:
+            raise NotFound(f"statuses: the agent has no live node {quote(min(unknown))}")
         if added:
             self._check_new(agent_id, added)
             self._register(agent, added)
+        for node_id in sorted(statuses):
+            self._scheduler.set_status(node_id, statuses[node_id])
         for report in reports:
             if report.node_id in agent.nodes:
                 self._scheduler.report(report)
@@ -184,6 +189,7 @@ class Agents(Observer):
             if not (node.node_id in self._newly_dead or self._state.dead_nodes.get(node.node_id)):
                 node.agent_id, node.address = agent.id, agent.address
                 node.sequence = next(self._state.sequence)
+                self._state.node_names.inherit(node)
                 self._scheduler.add_node(node)
                 self._adopt(agent, node.node_id)
 

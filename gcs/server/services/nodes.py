@@ -9,9 +9,11 @@ from gcs.server.auth.access import Call
 from gcs.server.auth.authority import RENEWAL_POINT
 from gcs.server.auth.hosts import public_host
 from gcs.server.auth.identity import Identity
+from gcs.server.auth.principal import Role
 from gcs.server.auth.returning import return_secret
 from gcs.server.engine import pages
 from gcs.server.engine.loop import Loop
+from gcs.server.engine.node_names import CORDON, DRAIN
 from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.probe import Probe
 from gcs.server.recovery.quarantine import Quarantine
@@ -19,7 +21,7 @@ from gcs.server.settings import Settings
 from gcs.server.telemetry import audit
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument, quote
-from gcs_common.model.nodes import parse_node
+from gcs_common.model.nodes import check_status, parse_node
 from gcs_common.transport.trust import Address, agent_name
 from gcs_protos.v1 import node_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Node, NodeSpec
@@ -93,9 +95,10 @@ class NodeService:
         added = _parse_nodes(request.added_nodes, "added_nodes")
         if added:
             self._quarantine.check_may_add_nodes(call.principal, request.agent_id)
-        report_all = partial(
-            self._agents.report, request.agent_id, request.holdings, added, request.retired_node_ids
-        )
+        for node_id in request.statuses:
+            check_status(request.statuses[node_id], f"statuses[{quote(node_id)}]")
+        news = request.holdings, added, request.retired_node_ids, request.statuses
+        report_all = partial(self._agents.report, request.agent_id, *news)
         self._loop.write(call, request, "", report_all, lambda _: pb.ReportAgentResponse())
 
     def list_nodes(self, call: Call, request: pb.ListNodesRequest) -> None:
@@ -109,19 +112,20 @@ class NodeService:
         by = str(call.principal)
         terms = seconds, request.only_if_idle, by, request.only_if_movable
         drain = partial(self._scheduler.drain, request.node_id, *terms)
-        self._change(call, request, drain, pb.DrainNodeResponse)
+        lasting = () if request.transient else DRAIN
+        self._change(call, request, drain, pb.DrainNodeResponse, lasting)
 
     def undrain_node(self, call: Call, request: pb.UndrainNodeRequest) -> None:
         undrain = partial(self._scheduler.undrain, request.node_id)
-        self._change(call, request, undrain, pb.UndrainNodeResponse)
+        self._change(call, request, undrain, pb.UndrainNodeResponse, DRAIN)
 
     def cordon_node(self, call: Call, request: pb.CordonNodeRequest) -> None:
         cordon = partial(self._scheduler.cordon, request.node_id, str(call.principal))
-        self._change(call, request, cordon, pb.CordonNodeResponse)
+        self._change(call, request, cordon, pb.CordonNodeResponse, CORDON)
 
     def uncordon_node(self, call: Call, request: pb.UncordonNodeRequest) -> None:
         uncordon = partial(self._scheduler.uncordon, request.node_id)
-        self._change(call, request, uncordon, pb.UncordonNodeResponse)
+        self._change(call, request, uncordon, pb.UncordonNodeResponse, CORDON)
 
     def _change(
         self,
@@ -132,13 +136,18 @@ class NodeService:
         | pb.UncordonNodeRequest,
         change: Callable[[], None],
         response_type: Callable[..., Any],
+        lasting: tuple[str, ...],
     ) -> None:
+        """`lasting` are the fields of the node's record that then belong to its name."""
         node_id = limits.check_name(request.node_id, "node_id")
 
         def apply() -> None:
             if node_id in self._scheduler.node_ids:
                 call.principal.check_agent(self._scheduler.node_record(node_id).agent_id)
             change()
+            # An agent chooses its own name, so its token must not decide what others inherit.
+            if lasting and call.principal.role not in (Role.NODE, Role.BRIDGE):
+                self._state.node_names.remember(self._scheduler.node_record(node_id), lasting)
 
         def respond(_: object) -> Any:
             if node_id in self._scheduler.node_ids:

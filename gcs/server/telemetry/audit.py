@@ -82,6 +82,9 @@ class AuditLog(Observer):
                 log.warning("a node is dead", **facts, cause=node.death_cause)
             elif node.HasField("drain_deadline"):
                 log.info("a node is draining", **facts)
+            elif node.health_failure:
+                cause, ignored = node.health_failure, not node.unhealthy
+                log.warning("a node's health check fails", **facts, cause=cause, ignored=ignored)
             elif node.cordoned:
                 log.info("a node is cordoned", **facts)
             else:

@@ -82,6 +82,8 @@ class NodeSpec(google.protobuf.message.Message):
     RESOURCES_WITHHELD_FIELD_NUMBER: builtins.int
     WHOLE_LOSS_FIELD_NUMBER: builtins.int
     OUTLIVES_AGENT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Chosen by the agent, at random, and never reused: each start of an agent is a new node,
     unless the node outlives its agent.
@@ -98,6 +100,8 @@ class NodeSpec(google.protobuf.message.Message):
     """The node and its work go on without the agent, which returns under the same agent_id. The node
     is unreachable meanwhile, and dead only once the agent says so.
     """
+    name: builtins.str
+    """What operators call the node, through any number of starts of its agent. Optional."""
     @property
     def resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Amounts as in BundleSpec. "GPU" is a whole number of devices."""
@@ -114,6 +118,10 @@ class NodeSpec(google.protobuf.message.Message):
         BundleSpec. Offer the node again to change it. It takes nothing from assigned bundles.
         """
 
+    @property
+    def status(self) -> Global___NodeStatus:
+        """How the node is when it joins. Later changes travel in ReportAgentRequest.statuses."""
+
     def __init__(
         self,
         *,
@@ -126,10 +134,31 @@ class NodeSpec(google.protobuf.message.Message):
         resources_withheld: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         whole_loss: builtins.bool = ...,
         outlives_agent: builtins.bool = ...,
+        name: builtins.str = ...,
+        status: Global___NodeStatus | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hostname", b"hostname", "instance_id", b"instance_id", "labels", b"labels", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "resources", b"resources", "resources_withheld", b"resources_withheld", "whole_loss", b"whole_loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hostname", b"hostname", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "resources", b"resources", "resources_withheld", b"resources_withheld", "status", b"status", "whole_loss", b"whole_loss"]) -> None: ...
 
 Global___NodeSpec: typing_extensions.TypeAlias = NodeSpec
+
+@typing.final
+class NodeStatus(google.protobuf.message.Message):
+    """What an agent has found out about its node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEALTH_FAILURE_FIELD_NUMBER: builtins.int
+    health_failure: builtins.str
+    """How its health check failed, with the end of the output. Empty if it passed."""
+    def __init__(
+        self,
+        *,
+        health_failure: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["health_failure", b"health_failure"]) -> None: ...
+
+Global___NodeStatus: typing_extensions.TypeAlias = NodeStatus
 
 @typing.final
 class Node(google.protobuf.message.Message):
@@ -242,6 +271,9 @@ class Node(google.protobuf.message.Message):
     CORDONED_BY_FIELD_NUMBER: builtins.int
     RESOURCES_RESERVED_FIELD_NUMBER: builtins.int
     RESERVATION_COUNT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    HEALTH_FAILURE_FIELD_NUMBER: builtins.int
+    UNHEALTHY_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
     alive: builtins.bool
@@ -282,6 +314,12 @@ class Node(google.protobuf.message.Message):
     """While the node is cordoned: who asked for that."""
     reservation_count: builtins.int
     """How many waiting groups have a reservation here, whether or not anything is free yet."""
+    name: builtins.str
+    """An admin's drain or cordon passes to the next node of this name. Empty if its agent gave none."""
+    health_failure: builtins.str
+    """How its health check last failed. Empty if that passes."""
+    unhealthy: builtins.bool
+    """It takes no new bundles, because of health_failure. False while most nodes have one."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What selectors and topology levels match."""
@@ -334,9 +372,12 @@ class Node(google.protobuf.message.Message):
         cordoned_by: builtins.str = ...,
         resources_reserved: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         reservation_count: builtins.int = ...,
+        name: builtins.str = ...,
+        health_failure: builtins.str = ...,
+        unhealthy: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus_available", b"gpus_available", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "whole_loss", b"whole_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from gcs_protos.v1 import node_pb2 as gcs__protos_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/node_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/node.proto\"&\n\x12\x45nrollAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\"\xa6\x01\n\x13\x45nrollAgentResponse\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x04 \x01(\x0c\x12\x15\n\rreturn_secret\x18\x14 \x01(\t\x12\x13\n\x0brenew_after\x18\x05 \x01(\x01\x12\x13\n\x0b\x64\x61\x65mon_host\x18\x06 \x01(\t\"\xb7\x01\n\x12\x41ttachAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1f\n\x05nodes\x18\x05 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\'\n\x08holdings\x18\x06 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12\x12\n\nprocess_id\x18\n \x01(\t\"\x9e\x01\n\x13\x41ttachAgentResponse\x12!\n\x08holdings\x18\x01 \x03(\x0b\x32\x0f.gcs.v1.Holding\x12\x0e\n\x06synced\x18\x02 \x01(\x08\x12\x15\n\rdead_node_ids\x18\x03 \x03(\t\x12\x0c\n\x04term\x18\x04 \x01(\x04\x12\x1a\n\x12heartbeat_interval\x18\x05 \x01(\x01\x12\x13\n\x0blease_grace\x18\x06 \x01(\x01\"\x90\x01\n\x12ReportAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\'\n\x08holdings\x18\x02 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12%\n\x0b\x61\x64\x64\x65\x64_nodes\x18\x03 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\x18\n\x10retired_node_ids\x18\x04 \x03(\t\"\x15\n\x13ReportAgentResponse\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x11ListNodesResponse\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\x9a\x01\n\x10\x44rainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\x12\x17\n\x0fonly_if_movable\x18\x05 \x01(\x08\x42\x13\n\x11_deadline_seconds\"/\n\x11\x44rainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"9\n\x12UndrainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"1\n\x13UndrainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x43ordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x43ordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\":\n\x13UncordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"2\n\x14UncordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node2\xc3\x04\n\x0bNodeService\x12\x46\n\x0b\x45nrollAgent\x12\x1a.gcs.v1.EnrollAgentRequest\x1a\x1b.gcs.v1.EnrollAgentResponse\x12H\n\x0b\x41ttachAgent\x12\x1a.gcs.v1.AttachAgentRequest\x1a\x1b.gcs.v1.AttachAgentResponse0\x01\x12\x46\n\x0bReportAgent\x12\x1a.gcs.v1.ReportAgentRequest\x1a\x1b.gcs.v1.ReportAgentResponse\x12@\n\tListNodes\x12\x18.gcs.v1.ListNodesRequest\x1a\x19.gcs.v1.ListNodesResponse\x12@\n\tDrainNode\x12\x18.gcs.v1.DrainNodeRequest\x1a\x19.gcs.v1.DrainNodeResponse\x12\x46\n\x0bUndrainNode\x12\x1a.gcs.v1.UndrainNodeRequest\x1a\x1b.gcs.v1.UndrainNodeResponse\x12\x43\n\nCordonNode\x12\x19.gcs.v1.CordonNodeRequest\x1a\x1a.gcs.v1.CordonNodeResponse\x12I\n\x0cUncordonNode\x12\x1b.gcs.v1.UncordonNodeRequest\x1a\x1c.gcs.v1.UncordonNodeResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/node_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/node.proto\"&\n\x12\x45nrollAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\"\xa6\x01\n\x13\x45nrollAgentResponse\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x04 \x01(\x0c\x12\x15\n\rreturn_secret\x18\x14 \x01(\t\x12\x13\n\x0brenew_after\x18\x05 \x01(\x01\x12\x13\n\x0b\x64\x61\x65mon_host\x18\x06 \x01(\t\"\xb7\x01\n\x12\x41ttachAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1f\n\x05nodes\x18\x05 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\'\n\x08holdings\x18\x06 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12\x12\n\nprocess_id\x18\n \x01(\t\"\x9e\x01\n\x13\x41ttachAgentResponse\x12!\n\x08holdings\x18\x01 \x03(\x0b\x32\x0f.gcs.v1.Holding\x12\x0e\n\x06synced\x18\x02 \x01(\x08\x12\x15\n\rdead_node_ids\x18\x03 \x03(\t\x12\x0c\n\x04term\x18\x04 \x01(\x04\x12\x1a\n\x12heartbeat_interval\x18\x05 \x01(\x01\x12\x13\n\x0blease_grace\x18\x06 \x01(\x01\"\x91\x02\n\x12ReportAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\'\n\x08holdings\x18\x02 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12%\n\x0b\x61\x64\x64\x65\x64_nodes\x18\x03 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\x18\n\x10retired_node_ids\x18\x04 \x03(\t\x12:\n\x08statuses\x18\x05 \x03(\x0b\x32(.gcs.v1.ReportAgentRequest.StatusesEntry\x1a\x43\n\rStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.gcs.v1.NodeStatus:\x02\x38\x01\"\x15\n\x13ReportAgentResponse\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x11ListNodesResponse\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\xad\x01\n\x10\x44rainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\x12\x17\n\x0fonly_if_movable\x18\x05 \x01(\x08\x12\x11\n\ttransient\x18\x06 \x01(\x08\x42\x13\n\x11_deadline_seconds\"/\n\x11\x44rainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"9\n\x12UndrainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"1\n\x13UndrainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x43ordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x43ordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\":\n\x13UncordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"2\n\x14UncordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node2\xc3\x04\n\x0bNodeService\x12\x46\n\x0b\x45nrollAgent\x12\x1a.gcs.v1.EnrollAgentRequest\x1a\x1b.gcs.v1.EnrollAgentResponse\x12H\n\x0b\x41ttachAgent\x12\x1a.gcs.v1.AttachAgentRequest\x1a\x1b.gcs.v1.AttachAgentResponse0\x01\x12\x46\n\x0bReportAgent\x12\x1a.gcs.v1.ReportAgentRequest\x1a\x1b.gcs.v1.ReportAgentResponse\x12@\n\tListNodes\x12\x18.gcs.v1.ListNodesRequest\x1a\x19.gcs.v1.ListNodesResponse\x12@\n\tDrainNode\x12\x18.gcs.v1.DrainNodeRequest\x1a\x19.gcs.v1.DrainNodeResponse\x12\x46\n\x0bUndrainNode\x12\x1a.gcs.v1.UndrainNodeRequest\x1a\x1b.gcs.v1.UndrainNodeResponse\x12\x43\n\nCordonNode\x12\x19.gcs.v1.CordonNodeRequest\x1a\x1a.gcs.v1.CordonNodeResponse\x12I\n\x0cUncordonNode\x12\x1b.gcs.v1.UncordonNodeRequest\x1a\x1c.gcs.v1.UncordonNodeResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gcs_protos.v1.node_service_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\036gcs-placement/gen/gcs/v1;gcsv1'
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._loaded_options = None
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_options = b'8\001'
   _globals['_ENROLLAGENTREQUEST']._serialized_start=70
   _globals['_ENROLLAGENTREQUEST']._serialized_end=108
   _globals['_ENROLLAGENTRESPONSE']._serialized_start=111
@@ -42,29 +44,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTACHAGENTRESPONSE']._serialized_start=466
   _globals['_ATTACHAGENTRESPONSE']._serialized_end=624
   _globals['_REPORTAGENTREQUEST']._serialized_start=627
-  _globals['_REPORTAGENTREQUEST']._serialized_end=771
-  _globals['_REPORTAGENTRESPONSE']._serialized_start=773
-  _globals['_REPORTAGENTRESPONSE']._serialized_end=794
-  _globals['_LISTNODESREQUEST']._serialized_start=796
-  _globals['_LISTNODESREQUEST']._serialized_end=853
-  _globals['_LISTNODESRESPONSE']._serialized_start=855
-  _globals['_LISTNODESRESPONSE']._serialized_end=946
-  _globals['_DRAINNODEREQUEST']._serialized_start=949
-  _globals['_DRAINNODEREQUEST']._serialized_end=1103
-  _globals['_DRAINNODERESPONSE']._serialized_start=1105
-  _globals['_DRAINNODERESPONSE']._serialized_end=1152
-  _globals['_UNDRAINNODEREQUEST']._serialized_start=1154
-  _globals['_UNDRAINNODEREQUEST']._serialized_end=1211
-  _globals['_UNDRAINNODERESPONSE']._serialized_start=1213
-  _globals['_UNDRAINNODERESPONSE']._serialized_end=1262
-  _globals['_CORDONNODEREQUEST']._serialized_start=1264
-  _globals['_CORDONNODEREQUEST']._serialized_end=1320
-  _globals['_CORDONNODERESPONSE']._serialized_start=1322
-  _globals['_CORDONNODERESPONSE']._serialized_end=1370
-  _globals['_UNCORDONNODEREQUEST']._serialized_start=1372
-  _globals['_UNCORDONNODEREQUEST']._serialized_end=1430
-  _globals['_UNCORDONNODERESPONSE']._serialized_start=1432
-  _globals['_UNCORDONNODERESPONSE']._serialized_end=1482
-  _globals['_NODESERVICE']._serialized_start=1485
-  _globals['_NODESERVICE']._serialized_end=2064
+  _globals['_REPORTAGENTREQUEST']._serialized_end=900
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_start=833
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_end=900
+  _globals['_REPORTAGENTRESPONSE']._serialized_start=902
+  _globals['_REPORTAGENTRESPONSE']._serialized_end=923
+  _globals['_LISTNODESREQUEST']._serialized_start=925
+  _globals['_LISTNODESREQUEST']._serialized_end=982
+  _globals['_LISTNODESRESPONSE']._serialized_start=984
+  _globals['_LISTNODESRESPONSE']._serialized_end=1075
+  _globals['_DRAINNODEREQUEST']._serialized_start=1078
+  _globals['_DRAINNODEREQUEST']._serialized_end=1251
+  _globals['_DRAINNODERESPONSE']._serialized_start=1253
+  _globals['_DRAINNODERESPONSE']._serialized_end=1300
+  _globals['_UNDRAINNODEREQUEST']._serialized_start=1302
+  _globals['_UNDRAINNODEREQUEST']._serialized_end=1359
+  _globals['_UNDRAINNODERESPONSE']._serialized_start=1361
+  _globals['_UNDRAINNODERESPONSE']._serialized_end=1410
+  _globals['_CORDONNODEREQUEST']._serialized_start=1412
+  _globals['_CORDONNODEREQUEST']._serialized_end=1468
+  _globals['_CORDONNODERESPONSE']._serialized_start=1470
+  _globals['_CORDONNODERESPONSE']._serialized_end=1518
+  _globals['_UNCORDONNODEREQUEST']._serialized_start=1520
+  _globals['_UNCORDONNODEREQUEST']._serialized_end=1578
+  _globals['_UNCORDONNODERESPONSE']._serialized_start=1580
+  _globals['_UNCORDONNODERESPONSE']._serialized_end=1630
+  _globals['_NODESERVICE']._serialized_start=1633
+  _globals['_NODESERVICE']._serialized_end=2212
 # @@protoc_insertion_point(module_scope)

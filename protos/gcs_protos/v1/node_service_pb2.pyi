@@ -181,10 +181,29 @@ class ReportAgentRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StatusesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> gcs_protos.v1.node_pb2.NodeStatus: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: gcs_protos.v1.node_pb2.NodeStatus | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     AGENT_ID_FIELD_NUMBER: builtins.int
     HOLDINGS_FIELD_NUMBER: builtins.int
     ADDED_NODES_FIELD_NUMBER: builtins.int
     RETIRED_NODE_IDS_FIELD_NUMBER: builtins.int
+    STATUSES_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """From EnrollAgent."""
     @property
@@ -199,6 +218,10 @@ class ReportAgentRequest(google.protobuf.message.Message):
     def retired_node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Nodes that are gone, and whose work has ended."""
 
+    @property
+    def statuses(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, gcs_protos.v1.node_pb2.NodeStatus]:
+        """By node id. NOT_FOUND means that one of these nodes is not alive."""
+
     def __init__(
         self,
         *,
@@ -206,8 +229,9 @@ class ReportAgentRequest(google.protobuf.message.Message):
         holdings: collections.abc.Iterable[gcs_protos.v1.node_pb2.HoldingReport] | None = ...,
         added_nodes: collections.abc.Iterable[gcs_protos.v1.node_pb2.NodeSpec] | None = ...,
         retired_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        statuses: collections.abc.Mapping[builtins.str, gcs_protos.v1.node_pb2.NodeStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["added_nodes", b"added_nodes", "agent_id", b"agent_id", "holdings", b"holdings", "retired_node_ids", b"retired_node_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_nodes", b"added_nodes", "agent_id", b"agent_id", "holdings", b"holdings", "retired_node_ids", b"retired_node_ids", "statuses", b"statuses"]) -> None: ...
 
 Global___ReportAgentRequest: typing_extensions.TypeAlias = ReportAgentRequest
 
@@ -284,6 +308,7 @@ class DrainNodeRequest(google.protobuf.message.Message):
     DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
     ONLY_IF_IDLE_FIELD_NUMBER: builtins.int
     ONLY_IF_MOVABLE_FIELD_NUMBER: builtins.int
+    TRANSIENT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Optional; makes a retry safe."""
     node_id: builtins.str
@@ -296,6 +321,8 @@ class DrainNodeRequest(google.protobuf.message.Message):
     """Likewise, if it holds or is promised a bundle of a group whose policy has neither preemptible
     nor upgrade.
     """
+    transient: builtins.bool
+    """The drain ends with this node, and does not pass to the next one of its name."""
     def __init__(
         self,
         *,
@@ -304,9 +331,10 @@ class DrainNodeRequest(google.protobuf.message.Message):
         deadline_seconds: builtins.float | None = ...,
         only_if_idle: builtins.bool = ...,
         only_if_movable: builtins.bool = ...,
+        transient: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node_id", b"node_id", "only_if_idle", b"only_if_idle", "only_if_movable", b"only_if_movable", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node_id", b"node_id", "only_if_idle", b"only_if_idle", "only_if_movable", b"only_if_movable", "request_id", b"request_id", "transient", b"transient"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_seconds", b"_deadline_seconds"]) -> typing.Literal["deadline_seconds"] | None: ...
 
 Global___DrainNodeRequest: typing_extensions.TypeAlias = DrainNodeRequest

@@ -62,7 +62,7 @@ def test_each_node_is_counted_under_its_first_cause(cluster):
         (option(cpus(1), zone="PACK"), "no suitable node has the label 'zone'"),
         (
             option([bundle({NODE_ID: "drained"}, CPU=1)]),
-            "every suitable node is unreachable or draining",
+            "every suitable node is unhealthy, unreachable or draining",
         ),
     ],
 )

@@ -358,6 +358,11 @@ class Api:
         request = node_pb.UncordonNodeRequest(node_id=text(node_id, "node_id"))
         return self._write(request, node_pb.UncordonNodeResponse, lambda r: r.node)
 
+    def enable_gpu(self, node_id: str, gpu: int) -> Future[Node]:
+        """Take a withdrawn GPU back into use, by its position on its node."""
+        request = node_pb.EnableGpuRequest(node_id=text(node_id, "node_id"), gpu=count(gpu, "gpu"))
+        return self._write(request, node_pb.EnableGpuResponse, lambda r: r.node)
+
     def list_demand(self) -> Future[list[GangResourceRequest]]:
         """Fetch every waiting group, in queue order."""
         request = autoscaler_pb.GetPendingGangResourceRequestsRequest()

@@ -167,6 +167,10 @@ class Client:
         """Let a cordoned node take bundles again."""
         return self.api.uncordon_node(node_id).result()
 
+    def enable_gpu(self, node_id: str, gpu: int) -> Node:
+        """Take a withdrawn GPU back into use, by its position on its node."""
+        return self.api.enable_gpu(node_id, gpu).result()
+
     def pending_resource_requests(self) -> list[GangResourceRequest]:
         """Every waiting group in queue order, with all of its options."""
         return self.api.list_demand().result()

@@ -8,6 +8,8 @@ import structlog
 from gcs.agent.execution import environment
 from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.tail import Tail
+from gcs.agent.host.gpu_watch import GpuWatch
+from gcs.agent.host.gpus import Gpu
 from gcs.agent.link.link import Link
 from gcs.agent.settings import NodeSettings
 from gcs_common.model import limits
@@ -26,26 +28,32 @@ _RETRY_SECONDS = 1.0
 class Health:
     """Call `check` once, and then leave `watch` running."""
 
-    def __init__(self, settings: NodeSettings) -> None:
-        self.status = NodeStatus()
+    def __init__(self, settings: NodeSettings, gpus: list[Gpu]) -> None:
+        self._failure = ""
         self._command, self._interval = settings.health_check, settings.health_interval
         self._changed, self._work_failed = asyncio.Event(), asyncio.Event()
+        self.gpus = GpuWatch(gpus, self._changed.set)
+
+    def status(self) -> NodeStatus:
+        """All that the daemon should know."""
+        return NodeStatus(health_failure=self._failure, gpus=self.gpus.statuses())
 
     async def check(self) -> None:
         """Run the health check, if there is one."""
         timeout = max(_CHECK_SECONDS, self._interval)
         failure = await run_check(self._command, timeout) if self._command else ""
-        if failure and not self.status.health_failure:
+        if failure and not self._failure:
             log.warning("the health check fails", cause=failure)
-        elif self.status.health_failure and not failure:
+        elif self._failure and not failure:
             log.info("the health check passes again")
-        if failure != self.status.health_failure:
-            self.status.health_failure = failure
+        if failure != self._failure:
+            self._failure = failure
             self._changed.set()
 
-    def work_failed(self) -> None:
-        """Check soon."""
+    def work_failed(self) -> GpuWatch:
+        """See `OnFailure`."""
         self._work_failed.set()
+        return self.gpus
 
     async def watch(self, link: Link) -> None:
         """Check and report until cancelled."""
@@ -64,7 +72,8 @@ class Health:
         while await self._changed.wait():
             self._changed.clear()
             try:
-                await asyncio.wrap_future(link.report_status(self.status))
+                await asyncio.wrap_future(link.report_status(status := self.status()))
+                self.gpus.reported(list(status.gpus))
             except GcsError:
                 self._changed.set()
                 await asyncio.sleep(_RETRY_SECONDS)

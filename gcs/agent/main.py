@@ -100,9 +100,10 @@ async def _serve(
     await self_test.run(str(scratch.root))
     identity = await _await_daemon(enrolment, connection)
     spec.name = offer.claim_name(spec, identity.cluster_id, claims)
-    health = Health(settings)
+    health = Health(settings, gpus)
+    cleanup.callback(health.gpus.close)
     await health.check()
-    spec.status.CopyFrom(health.status)
+    spec.status.CopyFrom(health.status())
 
     raise_descriptor_limit()
     holder = BundleHolder(gpus, scratch, health.work_failed)

@@ -61,6 +61,7 @@ SECTIONS = {
         "uncordon": ("drain", "Take a cordoned node back into use."),
         "drain": ("drain", "Move groups off a node, and place no more there."),
         "undrain": ("drain", "Take a drained node back into use."),
+        "enable-gpu": ("drain:enable_gpu", "Take a withdrawn GPU back into use."),
         "env": ("env", "Print the variables with which programs reach the local daemon."),
         "quota": ("quota", "Set and show what each team is guaranteed and may hold."),
         "ray": ("ray", "Place groups on a Ray cluster."),

@@ -1,4 +1,4 @@
-"""Takes nodes out of use, and back: `gcs drain`, `undrain`, `cordon` and `uncordon`."""
+"""Takes nodes out of use, and back: `gcs drain`, `undrain`, `cordon`, and the like."""
 
 import math
 import time
@@ -52,6 +52,21 @@ def cordon(client: Client, nodes: Nodes, as_json: options.Json = False) -> None:
 def uncordon(client: Client, nodes: Nodes, as_json: options.Json = False) -> None:
     """Take a cordoned node back into use. This does not undo a drain."""
     _report([client.uncordon_node(node_id) for node_id in _live_ids(client, nodes)], as_json)
+
+
+@connected
+def enable_gpu(
+    client: Client,
+    node: Annotated[str, node_argument()],
+    gpu: Annotated[int, typer.Argument(help="Its number, as `gcs nodes NODE` shows it.")],
+    as_json: options.Json = False,
+) -> None:
+    """Take a withdrawn GPU back into use, once it shows no fault."""
+    record = client.enable_gpu(_live_ids(client, [node])[0], gpu)
+    if as_json:
+        output.print_json(record)
+    else:
+        output.say(f"GPU {gpu} of {_title(record)} is in use")
 
 
 def _live_ids(client: Client, typed: list[str]) -> list[str]:

@@ -100,6 +100,16 @@ def _faults(node: Node) -> Iterator[str]:
     if node.health_failure:
         ignored = "" if node.unhealthy else " (ignored, since most nodes' do)"
         yield f"the health check fails{ignored}: {node.health_failure}"
+    for position in sorted(node.withdrawn_gpus):
+        yield f"GPU {position} is withdrawn: {node.withdrawn_gpus[position]}"
+
+
+def _gpu_rows(node: Node) -> Iterator[output.Row]:
+    for position, (gpu, free) in enumerate(zip(node.gpus, node.gpus_available, strict=False)):
+        held = "withdrawn" if position in node.withdrawn_gpus else text.amount(GPU, 1 - free)
+        busy = f"{gpu.utilization:.0%}" if gpu.HasField("utilization") else "-"
+        memory = "/".join(text.amount(MEMORY, n) for n in (gpu.memory_used, gpu.memory_total))
+        yield [str(position), held, busy, memory if gpu.memory_total else "-", gpu.uuid or "-"]
 
 
 def _fetch_reserved_for(client: Client, listed: Sequence[Node]) -> dict[str, list[str]]:
@@ -154,9 +164,12 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         "Labels": _own_labels(node),
         "In use": " ".join(f"{name}={_use(node, name)}" for name in sorted(node.resources_total)),
         "Reserved": _reserved(node, _fetch_reserved_for(client, [node])),
-        "Each GPU": ", ".join(devices),
+        "Each GPU": "" if node.gpus else ", ".join(devices),
     }
     output.table((), [fact for fact in facts.items() if fact[1]])
+    if rows := list(_gpu_rows(node)):
+        print()
+        output.table(("GPU", "HELD", "BUSY", "MEMORY", "UUID"), rows)
     if groups := on_node(client.api.list_groups(all_namespaces=True).result(), node.node_id):
         print()
         output.heading("Groups")

@@ -24,7 +24,14 @@ from gcs.core.views.explain import Explainer
 from gcs.core.views.nodes import NodeView
 from gcs.core.views.quota import team_statuses
 from gcs.core.views.statistics import Statistics, take_statistics
-from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
+from gcs_common.model.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    quote,
+)
+from gcs_common.model.nodes import check_gpu_count, gpu_count
 from gcs_common.model.quotas import TeamQuota
 from gcs_common.model.requirements import Requirements, is_movable
 from gcs_protos.v1.explanation_pb2 import Explanation
@@ -213,9 +220,32 @@ class Scheduler:
         """Replace what work that is unknown to the scheduler uses of a node."""
         node_transitions.set_external_usage(self._state, self._node(node_id), amounts)
 
-    def set_status(self, node_id: str, status: NodeStatus) -> None:
-        """Take what a node's agent has found out about it."""
-        node_transitions.set_health(self._state, self._node(node_id), status.health_failure)
+    def set_status(self, node_id: str, status: NodeStatus) -> bool:
+        """Take what a node's agent has found out about it. Say whether a GPU was withdrawn."""
+        node = self._node(node_id)
+        check_gpu_count(node.record, status, "status")
+        node_transitions.set_health(self._state, node, status.health_failure)
+        del node.record.gpus[:]
+        node.record.gpus.extend(status.gpus)
+        withdrawn = node.record.withdrawn_gpus
+        faults = {
+            i: gpu.fault for i, gpu in enumerate(status.gpus) if gpu.fault and i not in withdrawn
+        }
+        for device, fault in faults.items():
+            self._cycle.reconciler.take_gpu_loss(node, device, fault)
+            self._cycle.feasibility.node_died(node)
+        return bool(faults)
+
+    def enable_gpu(self, node_id: str, device: int) -> None:
+        """Take a withdrawn GPU back into use, unless it still has a fault."""
+        record = (node := self._node(node_id)).record
+        if device >= (count := gpu_count(record)):
+            raise InvalidArgument(f"gpu: is {device}, and the node has {count}, numbered from 0")
+        if device < len(record.gpus) and (fault := record.gpus[device].fault):
+            raise FailedPrecondition(f"GPU {device} still has a fault: {fault}")
+        if device in record.withdrawn_gpus:
+            node_transitions.set_withdrawn(self._state, node, device, "")
+            self._cycle.feasibility.node_joined(node)
 
     def drain(
         self,

@@ -55,6 +55,7 @@ def describe(node: Node) -> Json:
         "reservations": node.reservation_count,
         "kept": dict(sorted(node.resources_reserved.items())),
         "healthFailure": node.health_failure,
+        "withdrawn": {str(i): node.withdrawn_gpus[i] for i in sorted(node.withdrawn_gpus)},
         "cordonedBy": node.cordoned_by,
         "drainedBy": node.drained_by,
         "drainDeadline": node.drain_deadline,

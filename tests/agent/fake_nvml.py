@@ -20,7 +20,12 @@ class Machine:
         self.env = {"FAKE_NVML": str(folder), "LD_LIBRARY_PATH": str(driver / "lib64")}
         self.uuids = [f"GPU-{secrets.token_hex(8)}" for _ in range(8)]
         for index, uuid in enumerate(self.uuids):
-            self.set(index, uuid=uuid, product=H100, memory=0, old_or_corrected_ecc=3)
+            self.set(
+                index, uuid=uuid, product=H100, memory=0, utilization=0, old_or_corrected_ecc=3
+            )
+
+    def has(self, index, name):
+        return (self._folder / str(index) / name).exists()
 
     def set(self, index, **answers):
         (folder := self._folder / str(index)).mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, TIMEOUT = 10 };
 typedef unsigned long long u64;
 
 static const char *path(long handle, const char *name) {
@@ -93,4 +93,21 @@ int nvmlDeviceGetTotalEccErrors(long handle, unsigned type, unsigned counter, u6
 
 int nvmlDeviceGetRemappedRows(long handle, unsigned *a, unsigned *b, unsigned *c, unsigned *failed) {
     return narrow(handle, "remap_failed", failed);
+}
+
+int nvmlDeviceGetUtilizationRates(long handle, unsigned gpu_and_memory[2]) {
+    return narrow(handle, "utilization", gpu_and_memory);
+}
+
+/* An event set holds the one device that has been registered with it for critical Xids. */
+int nvmlEventSetCreate(long **set) { return !(*set = calloc(1, sizeof(long))); }
+
+int nvmlDeviceRegisterEvents(long handle, u64 types, long *set) {
+    if (types & 8) *set = handle;
+    return error(handle);
+}
+
+int nvmlEventSetWait_v2(long *set, u64 device_type_data[3], unsigned milliseconds) {
+    if (!*set || number(*set, "xid", &device_type_data[2])) return TIMEOUT;
+    return remove(path(*set, "xid"));
 }

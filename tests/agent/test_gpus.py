@@ -11,6 +11,7 @@ from gcs.agent.host.offer import describe_node
 from gcs.agent.settings import NodeSettings
 from gcs_common.model.errors import FailedPrecondition
 from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.nodes import parse_node
 from tests.agent.fake_nvml import H100, LOST, NO_PERMISSION, UNKNOWN
 
 
@@ -35,8 +36,16 @@ def offer(**resources):
     """How many GPUs a node offers, its model, and what CUDA is told of them."""
     with ExitStack() as claims:
         spec, devices = describe_node(NodeSettings(resources), claims)
-    env = environment.devices(devices, [], range(len(devices)))
-    return spec.resources["GPU"], spec.labels.get(ACCELERATOR_TYPE), env[gpus.VISIBLE].split(",")
+        spec.status.gpus.extend(gpu.device.sample() for gpu in devices)
+    node = parse_node(spec)
+    env = environment.devices(
+        devices, [], [i for i in range(len(devices)) if i not in node.withdrawn_gpus]
+    )
+    return (
+        node.resources_total.get("GPU", 0),
+        spec.labels.get(ACCELERATOR_TYPE),
+        env[gpus.VISIBLE].split(","),
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,7 @@ def test_with_an_agent_for_each_model_label_and_work_mean_the_same_device(machin
     assert offer() == (2, "H100", machine.uuids[1:3])
 
 
-@pytest.mark.parametrize("given", [{}, {"GPU": 7}])
+@pytest.mark.parametrize("given", [{}, {"GPU": 7}, {"GPU": 8}])
 @pytest.mark.parametrize(
     "sign", [{"error": LOST}, {"error": UNKNOWN}, {"ecc": 1}, {"remap_failed": 1}]
 )

@@ -10,6 +10,7 @@ from gcs.core.slicing import run_to_end
 from gcs.core.state.group import Proposal
 from gcs.core.state.records import assignment, encode_group
 from gcs_common.model.labels import ACCELERATOR_TYPE, POOL
+from gcs_common.model.nodes import gpu_count
 from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
@@ -50,7 +51,7 @@ class Books:
                 held[holding.placement_group_id] = holding
             else:
                 held.pop(holding.placement_group_id, None)
-            check_no_overcommit(self.nodes[holding.node_id].resources_total, held.values())
+            check_no_overcommit(with_all_gpus(self.nodes[holding.node_id]), held.values())
 
     def live_records(self):
         records = {id_: read(encoded) for id_, encoded in self.records.items()}
@@ -92,6 +93,10 @@ def _usage(encoded):
         assert len(set(bundle.devices)) == -(-amounts[GPU] // UNIT)
         used += amounts + Counter(dict.fromkeys(bundle.devices, min(amounts[GPU], UNIT)))
     return used
+
+
+def with_all_gpus(node):
+    return {**node.resources_total, GPU: gpu_count(node)}
 
 
 def unheld(total, holdings):
@@ -174,7 +179,9 @@ def check_node(books, node_id, records, claimed):
     node = books.scheduler.node_record(node_id)
     free = units({k: v for k, v in node.resources_available.items() if k != GPU})
     free = free + Counter({n: round(share * UNIT) for n, share in enumerate(node.gpus_available)})
-    left = unheld(node.resources_total, held.values())
+    left = unheld(with_all_gpus(node), held.values())
+    for device in node.withdrawn_gpus:
+        assert left.pop(device) == UNIT, "a withdrawn GPU holds a bundle"
     del left[GPU]
     reserved = claimed or state.reservations.of(state.nodes[node_id])
     assert free <= left if reserved else free == left, f"{node_id} has leaked"
@@ -262,6 +269,7 @@ def check_restart_loads_the_same(books, records):
     for node_id in books.nodes:
         before, after = (s.node_record(node_id) for s in (books.scheduler, restarted))
         before.idle_since = after.idle_since = 0
+        del before.gpus[:], after.gpus[:]  # Its agent repeats them every few seconds.
         if before.resources_withheld:  # Its agent says that again when it attaches.
             for field in (
                 "resources_withheld",

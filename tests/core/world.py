@@ -154,6 +154,15 @@ class World(invariants.Books):
     def set_health(self, node_id, failure):
         self.do(self.scheduler.set_status, node_id, NodeStatus(health_failure=failure))
 
+    def fail_gpu(self, node_id, position):
+        """Have a node report a fault in one GPU, or in none."""
+        count = len(self.scheduler.node_record(node_id).gpus_available)
+        gpus = [{"fault": "Xid 79" * (index == position)} for index in range(count)]
+        self.do(self.scheduler.set_status, node_id, NodeStatus(gpus=gpus))
+
+    def enable_gpu(self, node_id, position):
+        self.do(self.scheduler.enable_gpu, node_id, position)
+
     def withhold(self, node_id, **amounts):
         self.do(self.scheduler.set_external_usage, node_id, amounts)
 

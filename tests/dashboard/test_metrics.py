@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+from contextlib import closing
 from pathlib import Path
 from urllib.error import URLError
 from urllib.parse import urlsplit
@@ -10,8 +11,11 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gcs.agent.link.link import Link, NoWork, enroll
 from gcs.testing import LocalCluster
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition
+from gcs_common.transport.connection import Connection
+from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.dashboard.visitor import fetch
 from tests.waiting import eventually
 
@@ -40,6 +44,23 @@ def scrape(cluster):
     """Each value by its name and its labels' values."""
     samples = (sample for family in families(cluster) for sample in family.samples)
     return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
+
+
+def test_metrics_show_withdrawn_gpus_and_idle_reservations(cluster):
+    client = cluster.client()
+    connection = Connection(client.api.target)
+    with closing(Link(connection, enroll(connection).result(), NoWork())) as link:
+        gpus = [{"fault": "lost"}, {"utilization": 0}, {"utilization": 0}, {"utilization": 0.5}]
+        spec = NodeSpec(node_id="a", name="gpu-7", resources={"GPU": 4}, status={"gpus": gpus})
+        link.add_nodes([spec]).result()
+        assert client.placement_group([{"GPU": 3}]).wait(60)
+        values = scrape(cluster)
+    expected = {
+        "gcs_gpu_withdrawn lost 0 gpu-7": 1,
+        "gcs_held_gpus idle": 2,
+        "gcs_held_gpus busy": 1,
+    }
+    assert values.items() >= expected.items()
 
 
 def test_metrics_follow_groups_nodes_and_calls(cluster):

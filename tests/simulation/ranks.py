@@ -10,6 +10,7 @@ from unittest.mock import patch
 from gcs.agent.execution import launches, ranks
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
+from gcs.agent.host.gpu_watch import GpuWatch
 from gcs.agent.host.gpus import Gpu
 from gcs_protos.v1.work_pb2 import Ending
 from tests.simulation.agent import Agent
@@ -21,7 +22,8 @@ class WorkingAgent(Agent):
     def __init__(self, simulation, port):
         super().__init__(simulation, port)
         with self.process.running():
-            self.holder = BundleHolder([Gpu("0"), Gpu("1")], scratch=None, on_failure=lambda: None)
+            watch = GpuWatch(gpus := [Gpu("0"), Gpu("1")], lambda: None)
+            self.holder = BundleHolder(gpus, scratch=None, on_failure=lambda: watch)
         self.router = make_router(self.holder)
         self.unreachable_until = 0.0
         """Until when the daemon cannot connect to it, although its own link may work."""

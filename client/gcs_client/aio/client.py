@@ -161,6 +161,9 @@ class Client:
     async def uncordon_node(self, node_id: str) -> Node:
         return await wrap_future(self.api.uncordon_node(node_id))
 
+    async def enable_gpu(self, node_id: str, gpu: int) -> Node:
+        return await wrap_future(self.api.enable_gpu(node_id, gpu))
+
     async def pending_resource_requests(self) -> list[GangResourceRequest]:
         return await wrap_future(self.api.list_demand())
 

@@ -22,7 +22,7 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
     node_id = labels.check_value(spec.node_id, f"{prefix}node_id")
     if spec.labels.get(labels.NODE_ID, node_id) != node_id:
         raise InvalidArgument(f"{prefix}labels: {labels.NODE_ID!r} is always the node's own id")
-    return Node(
+    node = Node(
         node_id=node_id,
         alive=True,
         labels={**spec.labels, labels.NODE_ID: node_id},
@@ -35,14 +35,48 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
         outlives_agent=spec.outlives_agent,
         name=limits.check_name(spec.name, f"{prefix}name"),
         health_failure=check_status(spec.status, f"{prefix}status").health_failure,
+        gpus=spec.status.gpus,
     )
+    check_gpu_count(node, spec.status, f"{prefix}status")
+    for position, gpu in enumerate(node.gpus):
+        if gpu.fault:
+            set_withdrawn(node, position, gpu.fault)
+    return node
 
 
 def check_status(status: NodeStatus, place: str) -> NodeStatus:
     """Validate what an agent says of its node."""
     size = len(status.health_failure)
     limits.check_count(size, limits.CAUSE_CHARACTERS, "characters", f"{place}.health_failure")
+    for position, gpu in enumerate(status.gpus):
+        where = f"{place}.gpus[{position}]"
+        limits.check_name(gpu.uuid, f"{where}.uuid")
+        limits.check_count(len(gpu.fault), limits.CAUSE_CHARACTERS, "characters", f"{where}.fault")
+        if not 0 <= gpu.utilization <= 1:
+            raise InvalidArgument(f"{where}.utilization: must be from 0 to 1")
     return status
+
+
+def check_gpu_count(node: Node, status: NodeStatus, place: str) -> None:
+    """Refuse a status that tells of other GPUs than its node has."""
+    if (told := len(status.gpus)) not in (0, count := gpu_count(node)):
+        raise InvalidArgument(f"{place}.gpus: has {told} entries, and the node has {count} GPUs")
+
+
+def gpu_count(node: Node) -> int:
+    """The length of a node's list of GPUs, which includes those that are withdrawn."""
+    return int(node.resources_total.get(GPU, 0)) + len(node.withdrawn_gpus)
+
+
+def set_withdrawn(node: Node, position: int, cause: str) -> None:
+    """Record why one of a node's GPUs is out of use, or with no cause that it is in use."""
+    count = gpu_count(node)
+    node.withdrawn_gpus[position] = cause
+    if not cause:
+        del node.withdrawn_gpus[position]
+    node.resources_total[GPU] = count - len(node.withdrawn_gpus)
+    if not node.resources_total[GPU]:
+        del node.resources_total[GPU]
 
 
 def is_closed(node: Node) -> bool:

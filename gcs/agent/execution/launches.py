@@ -17,6 +17,7 @@ from gcs.agent.execution.process import ProcessTree, has_failed, not_started
 from gcs.agent.execution.ranks import Rank, assign_ranks
 from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
 from gcs.agent.execution.workers import Worker
+from gcs.agent.host.gpu_watch import GpuWatch
 from gcs.rpc import Call
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.work import shares
@@ -58,7 +59,7 @@ class RankLaunch:
         self._follower: Call[Any] | None = None
         self._timers: list[asyncio.TimerHandle] = []
         self._stop_wanted = self._stopping = self._cancelled = self._forgotten = False
-        self._notice_deadline = 0.0
+        self._notice_deadline = self._began = 0.0
         self._flag: NoticeFlag | None = None
         self._files = ExitStack()
         token = request.setting.roster.token
@@ -84,6 +85,7 @@ class RankLaunch:
             return False
         self.runtime.stop_waiting(self)
         self.runtime.running += 1
+        self._began = time.monotonic()
         self._shares = [bundle.take(bundle.resources) for bundle in self.bundles]
         try:
             self._start_ranks()
@@ -183,13 +185,22 @@ class RankLaunch:
                 rank.process.send_signal(number, ending)
 
     def _ended(self, rank: int, status: Ending) -> None:
-        if has_failed(status):
-            self.runtime.on_failure()
         # A rank may still be acting on a notice that was withdrawn, until its deadline.
         notified = self.runtime.under_notice or time.monotonic() < self._notice_deadline
         gave_way = status.gave_way if status.kind == Ending.RETURNED else True
         notified |= status.kind == Ending.EXITED and status.gave_way
-        self._record(rank, status, notified and gave_way and status.kind != Ending.RELEASED)
+        gave_way = notified and gave_way and status.kind != Ending.RELEASED
+        if has_failed(status) and (looked := (gpus := self.runtime.on_failure()).look()):
+            looked.add_done_callback(lambda _: self._blame(gpus, rank, status, gave_way))
+        else:
+            self._record(rank, status, gave_way)
+
+    def _blame(self, gpus: GpuWatch, rank: int, status: Ending, gave_way: bool) -> None:
+        """If a GPU has failed, its bundle is about to go, and a restart must wait for that."""
+        devices = (device for share in self._shares for device in share.devices)
+        if not gave_way and any(gpus.has_failed(device, self._began) for device in devices):
+            status = Ending(kind=Ending.RELEASED)
+        self._record(rank, status, gave_way)
 
     def _record(self, rank: int, status: Ending, gave_way: bool) -> None:
         recorded = Ending(detail=self._folder.note)

@@ -142,7 +142,7 @@ class TaskQueue:
         def finish(status: Ending) -> None:
             status.seconds = time.monotonic() - began
             if has_failed(status):
-                self._runtime.on_failure()
+                self._runtime.on_failure().look()
             self._unannounced.discard(task)
             self._running -= 1
             if not worker.killed:

@@ -14,13 +14,14 @@ from gcs.agent.execution.memory import MemoryGuard
 from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.task import TaskRun
+from gcs.agent.host.gpu_watch import GpuWatch
 from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.node_pb2 import Holding
 from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Folder, Roster
 
-OnFailure: TypeAlias = Callable[[], object]
-"""Is told that some work has failed."""
+OnFailure: TypeAlias = Callable[[], GpuWatch]
+"""Is told that some work has failed, and gives what can tell whether a GPU is to blame."""
 
 
 class Submission(Protocol):

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -55,7 +55,7 @@ def model_of(product: str) -> str:
 def claim(count: int | None, detect: bool, claims: ExitStack) -> list[Gpu]:
     """The GPUs to offer: `count` of them, or all that are free. They are held until `claims` ends.
 
-    Where there is no driver to ask, `count` is taken on trust.
+    Faulty ones are chosen last. Where there is no driver to ask, `count` is taken on trust.
     """
     if count == 0 or not detect:
         return _declare(count or 0, _visible() or None)
@@ -71,8 +71,8 @@ def claim(count: int | None, detect: bool, claims: ExitStack) -> list[Gpu]:
     if found and count is None and container.sees_others_gpus():
         log.warning("offering no GPU, since this pod has no limit of them; --gpus overrides this")
         return []
-    found = [gpu for gpu in found if not _fault(gpu)]
-    claimed = list(itertools.islice((gpu for gpu in found if _lock(gpu, claims)), count))
+    sound_first = sorted(found, key=lambda gpu: bool(gpu.device and gpu.device.fault()))
+    claimed = list(itertools.islice((gpu for gpu in sound_first if _lock(gpu, claims)), count))
     if len(claimed) < (count or 0):
         others = len(found) - len(claimed)
         raise FailedPrecondition(
@@ -80,7 +80,16 @@ def claim(count: int | None, detect: bool, claims: ExitStack) -> list[Gpu]:
             + f", and other agents offer {others} of those" * bool(others)
             + f"; {VISIBLE} is {os.environ.get(VISIBLE)!r}" * (VISIBLE in os.environ)
         )
-    return claimed
+    return sorted(claimed, key=found.index)
+
+
+def claim_or_declare(count: int, claims: ExitStack) -> list[Gpu]:
+    """Real devices, which can be watched, if there are so many. Otherwise only numbers."""
+    with suppress(FailedPrecondition), ExitStack() as attempt:
+        claimed = claim(count, True, attempt)
+        claims.enter_context(attempt.pop_all())
+        return claimed
+    return claim(count, False, claims)
 
 
 def _visible() -> list[str] | None:
@@ -129,12 +138,6 @@ def _detect(cleanup: ExitStack) -> list[Gpu]:
     if alike and not any(device.partitioned or device.fault() for device in present):
         return found
     return [gpu.by_uuid() for gpu in found]
-
-
-def _fault(gpu: Gpu) -> str:
-    if fault := gpu.device.fault() if gpu.device else "":
-        log.warning("a GPU is faulty", gpu=gpu.name, cause=fault)
-    return fault
 
 
 def _lock(gpu: Gpu, claims: ExitStack) -> bool:

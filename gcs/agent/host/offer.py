@@ -30,14 +30,18 @@ def describe_node(settings: NodeSettings, claims: ExitStack) -> tuple[NodeSpec, 
     )
     parse_node(spec)
     given = {canonical_name(name): amount for name, amount in settings.resources.items()}
-    devices = gpus.claim(round(given[GPU]) if GPU in given else None, settings.detect, claims)
+    count = round(given[GPU]) if GPU in given else None
+    if settings.instance_id and not settings.detect:
+        devices = gpus.claim_or_declare(count or 0, claims)
+    else:
+        devices = gpus.claim(count, settings.detect, claims)
     if settings.detect:
         found = {CPU: machine.cpus(), MEMORY: machine.memory(), GPU: len(devices)}
         spec.resources.update({name: found[name] for name in found.keys() - given.keys()})
     # A node of mixed models gets no label, which would promise the wrong one to some bundles.
-    models = {device.accelerator_type for device in devices}
-    if len(models) == 1 and (model := models.pop()):
-        spec.labels.setdefault(labels.ACCELERATOR_TYPE, model)
+    models = {device.accelerator_type for device in devices} - {""}
+    if settings.detect and len(models) == 1:
+        spec.labels.setdefault(labels.ACCELERATOR_TYPE, models.pop())
     return spec, devices
 
 

@@ -101,7 +101,9 @@ class ClusterSnapshot:
     def _add_real(self, node: Node) -> None:
         node_id, total = node.node_id, _units(_pairs(node.resources_total))
         labels = dict(_pairs(node.labels))
-        self.cluster.add_node(node_id, total, labels, launched=bool(node.instance_id))
+        self.cluster.add_node(
+            node_id, total, labels, launched=bool(node.instance_id), withdrawn=node.withdrawn_gpus
+        )
         free = _units(_pairs(node.resources_available))
         self.cluster.assume_free(node_id, free, _shares(tuple(node.gpus_available[:])))
 

@@ -74,6 +74,28 @@ class Reconciler:
             if not running:
                 self._state.enqueue(group)
 
+    def take_gpu_loss(self, node: NodeInfo, device: int, cause: str) -> None:
+        """Have the bundles on a GPU lost, as if their node had died."""
+        state, detail = self._state, f"GPU {device}: {cause}"
+
+        def on_it(group: Group) -> list[int]:
+            placement = group.status.placement
+            slots = enumerate(placement.slots if placement else ())
+            return [i for i, s in slots if s and s.node_id == node.id and device in s.devices]
+
+        node_transitions.call_off_plans(state, node)
+        for group in list(state.residents[node]):
+            if group.cache.lost_node:
+                self._take_loss(group)
+            if on_it(group) and group.cache.unconfirmed and group.divisible:
+                transitions.lose(state, group, group.last_assigned(), Fault.BAD_GPU, [node], detail)
+            if indexes := on_it(group):
+                lost = indexes if group.divisible else None
+                transitions.lose(state, group, lost, Fault.BAD_GPU, [node], detail)
+                if not group.nodes:
+                    transitions.start_over(state, group)
+        node_transitions.set_withdrawn(state, node, device, cause)
+
     def _expire(self, group: Group) -> None:
         now, limit = self._state.clock.now, group.policy.time_limit
         if now >= group.expires_at(now) and group.status.phase is not Phase.REMOVED:

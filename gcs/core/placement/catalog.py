@@ -45,7 +45,7 @@ class Catalog:
         self.size = 0
         """The length of every array. It never shrinks."""
         self.version = 0
-        """Grows when a node joins or leaves."""
+        """Grows when a node joins or leaves, or gains or loses a GPU."""
         self.resources: dict[str, set[int]] = {}
         """The rows that have each resource."""
         self.labels: dict[str, dict[int, str]] = {}

@@ -1,6 +1,6 @@
 """The nodes, and the one place where their capacity is taken and given back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from gcs.core.placement.catalog import Catalog
 from gcs.core.placement.node import RELEASE, TAKE, VACANT, NodeCapacity, Slot
@@ -32,13 +32,26 @@ class Cluster:
         return len(self.catalog.rows)
 
     def add_node(
-        self, node_id: str, total: Resources, labels: Mapping[str, str], *, launched: bool = False
+        self,
+        node_id: str,
+        total: Resources,
+        labels: Mapping[str, str],
+        *,
+        launched: bool = False,
+        withdrawn: Collection[int] = (),
     ) -> None:
-        """Add an empty, usable node. One that an autoscaler `launched` is used last."""
+        """Add an empty, usable node. One that an autoscaler `launched` is used last.
+
+        `withdrawn` are the positions of further GPUs, which `total` leaves out.
+        """
         if node_id in self:
             raise ValueError(f"the cluster already has the node {node_id!r}")
         free = dict(total)
-        node = NodeCapacity(node_id, dict(labels), free, (UNIT,) * (free.get(GPU, 0) // UNIT))
+        devices = (UNIT,) * (free.get(GPU, 0) // UNIT)
+        if withdrawn:
+            count = free.setdefault(GPU, 0) // UNIT + len(withdrawn)
+            devices = tuple(0 if position in withdrawn else UNIT for position in range(count))
+        node = NodeCapacity(node_id, dict(labels), free, devices)
         self._set_node(self.catalog.add(node_id, free, node.labels), node, launched)
 
     def assume_free(self, node_id: str, free: Resources, devices: tuple[int, ...]) -> None:
@@ -55,6 +68,16 @@ class Cluster:
         self.cordoned.discard(node_id)
         self.catalog.remove(self.blank.nodes[row])
         self._set_node(row, VACANT)
+
+    def set_withdrawn(self, node_id: str, device: int, withdrawn: bool) -> None:
+        """Take a GPU that holds nothing out of its node, or put it back."""
+        row, whole = self.catalog.rows[node_id], Bundle(((GPU, UNIT),))
+        for table in (self.table, self.blank):
+            table.put(
+                row, table.nodes[row].changed(whole, (device,), TAKE if withdrawn else RELEASE)
+            )
+        self.blank.sync()
+        self.catalog.version += 1
 
     def set_usable(self, node_id: str, usable: bool, *, cordoned: bool = False) -> None:
         """An unusable node keeps its bundles and takes no new ones."""

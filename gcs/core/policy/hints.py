@@ -38,7 +38,7 @@ def _check(
         node = state.nodes.get(entry.node_id) or state.instances.get(entry.instance_id)
         if node is None or node.id in reserved:
             return None
-        gpus = node.total.get(GPU, 0) // UNIT
+        gpus = len(state.capacity.free_devices(node.id))
         needed = -(-amount(option.bundles[index], GPU) // UNIT)
         if len(entry.devices) != needed or any(device >= gpus for device in entry.devices):
             return None

@@ -43,6 +43,7 @@ class Fault(Enum):
     DIED = auto()
     REFUSED = auto()
     TIMED_OUT = auto()
+    BAD_GPU = auto()
 
 
 class Lost(NamedTuple):

@@ -9,6 +9,11 @@ from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.node_pb2 import Node
 
 
+def total_of(record: Node) -> dict[str, int]:
+    """What a node offers, in units."""
+    return dict(parse_resources(record.resources_total, "", limits.RESOURCES_PER_NODE))
+
+
 class NodeInfo:
     """A node's stored record, and whether it may take bundles."""
 
@@ -17,7 +22,7 @@ class NodeInfo:
         self.id = record.node_id
         self.alive = record.alive
         self.labels = dict(record.labels)
-        self.total = dict(parse_resources(record.resources_total, "", limits.RESOURCES_PER_NODE))
+        self.total = total_of(record)
         model = self.labels.get(ACCELERATOR_TYPE)
         self.model_key = model and MODEL_PREFIX + model
         """The key of a quota to which its GPUs are charged, if it names their model."""

@@ -5,7 +5,8 @@ from functools import partial
 
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.node import NodeInfo
+from gcs.core.state.node import NodeInfo, total_of
+from gcs_common.model import nodes
 from gcs_protos.v1.node_pb2 import Node
 
 _BACKOFF_DOUBLINGS = 5
@@ -21,7 +22,13 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     if record.instance_id:
         state.instances[record.instance_id] = node
     total = tuple(node.total.items())
-    state.capacity.add_node(node.id, total, node.labels, launched=bool(record.instance_id))
+    state.capacity.add_node(
+        node.id,
+        total,
+        node.labels,
+        launched=bool(record.instance_id),
+        withdrawn=record.withdrawn_gpus,
+    )
     _update_usability(state, node)
     if record.health_failure:
         state.failing[node] = None
@@ -97,6 +104,26 @@ def set_health(state: ClusterState, node: NodeInfo, failure: str) -> None:
             state.failing[node] = None
         _save(state, node)
         _judge_health(state, node)
+
+
+def call_off_plans(state: ClusterState, node: NodeInfo) -> None:
+    """End every reservation on a node. Each is made again if it still can be."""
+    _cancel_moves(state, node)
+    for group in state.reservations.groups_on(node):
+        transitions.drop_reservation(state, group)
+    state.reservations.drop(node)
+
+
+def set_withdrawn(state: ClusterState, node: NodeInfo, device: int, cause: str) -> None:
+    """Take a GPU that holds nothing out of use, or with no cause put a withdrawn one back."""
+    state.accounts.count_node(node, -1)
+    nodes.set_withdrawn(node.record, device, cause)
+    node.total = total_of(node.record)
+    state.accounts.count_node(node, 1)
+    state.capacity.set_withdrawn(node.id, device, bool(cause))
+    state.usability_changes += 1
+    state.offer([node])
+    _save(state, node)
 
 
 def drain(state: ClusterState, node: NodeInfo, deadline: float, by: str) -> None:

@@ -181,7 +181,7 @@ def lose(
     assert status.placement
     count = len(group.held(indexes))
     event = events.Lost(status.placement.option_index, count, fault, _names(nodes), detail)
-    status.displaced |= fault is events.Fault.DIED
+    status.displaced |= fault in (events.Fault.DIED, events.Fault.BAD_GPU)
     if status.phase is Phase.PREPARED and len(group.last_assigned()) == len(status.placement.slots):
         status.held_since = state.clock.now  # Nothing could run, so its time limit is not charged.
     _free(state, group, indexes)

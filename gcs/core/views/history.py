@@ -19,6 +19,7 @@ _RELEASED_FOR = {
 }
 _FAULTS = {
     events.Fault.DIED: "died",
+    events.Fault.BAD_GPU: "lost",
     events.Fault.REFUSED: "refused",
     events.Fault.TIMED_OUT: "did not confirm in time",
 }
@@ -50,7 +51,8 @@ def _entry(group: GroupSpec, event: events.Event, now: float) -> bytes:
             return _encode(now, GroupEvent.REMOVED, "")
         case events.Lost():
             cause = f"{_nodes(event.nodes)} {_FAULTS[event.fault]}"
-            cause += event.detail and f": {event.detail}"
+            mark = "" if event.fault is events.Fault.BAD_GPU else ":"
+            cause += event.detail and f"{mark} {event.detail}"
             return _encode(now, GroupEvent.LOST, cause, event.option_index, event.bundle_count)
         case events.Released():
             return _encode(

@@ -8,6 +8,7 @@ from gcs.core.state.group import Group, RequestKind
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import Phase
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
+from gcs_protos.v1.node_pb2 import Node
 
 _PER_SLICE = 2000
 
@@ -26,6 +27,10 @@ class Statistics:
         )
         self.total = dict.fromkeys((CPU, GPU, MEMORY), 0)
         self.free = dict.fromkeys(self.total, 0)
+        self.withdrawn_gpus: list[tuple[str, int, str]] = []
+        """The node, position and cause of each."""
+        self.held_gpus = {"busy": 0, "idle": 0}
+        """Those that hold a bundle, and whose use is measured."""
         self.stranded_gpus = dict.fromkeys(("fragment", "no_cpu_or_memory", "unusable_node"), 0)
 
 
@@ -51,6 +56,7 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
         for name in counts.total:
             counts.total[name] += node.total.get(name, 0)
             counts.free[name] += free.get(name, 0)
+        _count_gpus(counts, node.record, devices)
         if not node.usable:
             impaired = "backed_off" if node.reachable else "unreachable"
             closed = "cordoned" if node.record.cordoned else "unhealthy"
@@ -68,3 +74,11 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
     yield
     yield from for_each(list(state.nodes.values()), count_node, _PER_SLICE)
     return counts
+
+
+def _count_gpus(counts: Statistics, node: Node, free: tuple[int, ...]) -> None:
+    withdrawn = node.withdrawn_gpus
+    counts.withdrawn_gpus += [(node.name or node.node_id, i, withdrawn[i]) for i in withdrawn]
+    for position, gpu in enumerate(node.gpus):
+        if free[position] < UNIT and position not in withdrawn and gpu.HasField("utilization"):
+            counts.held_gpus["busy" if gpu.utilization else "idle"] += 1

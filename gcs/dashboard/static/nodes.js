@@ -27,7 +27,9 @@ const stateBadge = (node) => badge(node.standing, capital(node.standing));
 
 function devices(node) {
   const device = (used, index) =>
-    h("span.device", { "--share": used, title: `GPU ${index}: ${percent(used)} reserved` });
+    index in node.withdrawn
+      ? h("span.device.dead", { "--share": 1, title: `GPU ${index} is withdrawn` })
+      : h("span.device", { "--share": used, title: `GPU ${index}: ${percent(used)} reserved` });
   return h(".devices", node.devices.map(device));
 }
 
@@ -51,7 +53,7 @@ export function tiles(nodes) {
       { href: href("node", { id: node.id }) },
       h("p", h("strong", node.name), h("span", impaired ? capital(node.standing) : node.kind)),
       node.devices.length ? devices(node) : parts.bar(use[0] / use[1]),
-      h("p", h("span", `${amounts(name, ...use)} ${name}`)),
+      h("p", h("span", use && `${amounts(name, ...use)} ${name}`)),
     );
   };
   return h(".tiles", nodes.map(tile));
@@ -133,7 +135,9 @@ export function node(data) {
   const use = ([name, pair]) => [name, meter(name, pair)];
   const device = (used, index) => [
     `GPU ${index}`,
-    h(".meter", h("span", percent(used)), parts.bar(used)),
+    index in node.withdrawn
+      ? `Withdrawn: ${node.withdrawn[index]}`
+      : h(".meter", h("span", percent(used)), parts.bar(used)),
   ];
   const uses = [...Object.entries(node.resources).map(use), ...node.devices.map(device)];
   return [

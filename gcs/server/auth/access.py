@@ -46,6 +46,7 @@ _METHODS: dict[str, dict[str, Set[Role]]] = {
         "UndrainNode": _NODES | _AUTOSCALERS,
         "CordonNode": _NODES | _AUTOSCALERS,
         "UncordonNode": _NODES | _AUTOSCALERS,
+        "EnableGpu": _ADMIN,
     },
     "gcs.v1.AutoscalerService": {
         "GetPendingGangResourceRequests": _READERS | _BRIDGES,

@@ -10,6 +10,7 @@ from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop, Observer, Reply
+from gcs.server.engine.node_names import GPUS
 from gcs.server.engine.state import Commit
 from gcs.server.liveness.probe import Probe
 from gcs.server.settings import Settings
@@ -118,7 +119,8 @@ class Agents(Observer):
             self._check_new(agent_id, added)
             self._register(agent, added)
         for node_id in sorted(statuses):
-            self._scheduler.set_status(node_id, statuses[node_id])
+            if self._scheduler.set_status(node_id, statuses[node_id]):
+                self._state.node_names.remember(self._scheduler.node_record(node_id), GPUS)
         for report in reports:
             if report.node_id in agent.nodes:
                 self._scheduler.report(report)

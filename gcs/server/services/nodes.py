@@ -13,7 +13,7 @@ from gcs.server.auth.principal import Role
 from gcs.server.auth.returning import return_secret
 from gcs.server.engine import pages
 from gcs.server.engine.loop import Loop
-from gcs.server.engine.node_names import CORDON, DRAIN
+from gcs.server.engine.node_names import CORDON, DRAIN, GPUS
 from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.probe import Probe
 from gcs.server.recovery.quarantine import Quarantine
@@ -127,13 +127,18 @@ class NodeService:
         uncordon = partial(self._scheduler.uncordon, request.node_id)
         self._change(call, request, uncordon, pb.UncordonNodeResponse, CORDON)
 
+    def enable_gpu(self, call: Call, request: pb.EnableGpuRequest) -> None:
+        enable = partial(self._scheduler.enable_gpu, request.node_id, request.gpu)
+        self._change(call, request, enable, pb.EnableGpuResponse, GPUS)
+
     def _change(
         self,
         call: Call,
         request: pb.DrainNodeRequest
         | pb.UndrainNodeRequest
         | pb.CordonNodeRequest
-        | pb.UncordonNodeRequest,
+        | pb.UncordonNodeRequest
+        | pb.EnableGpuRequest,
         change: Callable[[], None],
         response_type: Callable[..., Any],
         lasting: tuple[str, ...],

@@ -137,6 +137,10 @@ def _gauges(counts: Statistics) -> list[Metric]:
     offered, free = (to_amounts(tuple(units.items())) for units in (counts.total, counts.free))
     stranded = {cause: units / UNIT for cause, units in counts.stranded_gpus.items()}
     gauge = GaugeMetricFamily
+    withdrawn = gauge("gcs_gpu_withdrawn", "A GPU out of use.", labels=["node", "gpu", "cause"])
+    # Two live nodes may have one name, and Prometheus refuses a series that comes twice.
+    for node, position, cause in dict.fromkeys(counts.withdrawn_gpus):
+        withdrawn.add_metric([node, str(position), cause], 1)
     return [
         _family(gauge, "groups", "Live groups.", "state", phases),
         _family(gauge, "placed_groups", "Groups that hold bundles.", "option", placed),
@@ -147,6 +151,8 @@ def _gauges(counts: Statistics) -> list[Metric]:
         _family(gauge, "resources_capacity", "What nodes offer.", "resource", offered),
         _family(gauge, "resources_available", "What is free.", "resource", free),
         _family(gauge, "stranded_gpus", "Free, but hard to use.", "cause", stranded),
+        _family(gauge, "held_gpus", "GPUs with bundles, as measured.", "use", counts.held_gpus),
+        withdrawn,
     ]
 
 

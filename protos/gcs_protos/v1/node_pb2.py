@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from gcs_protos.v1 import group_pb2 as gcs__protos_dot_v1_dot_group__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/node.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/group.proto\"\xf5\x03\n\x08NodeSpec\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x32\n\tresources\x18\x02 \x03(\x0b\x32\x1f.gcs.v1.NodeSpec.ResourcesEntry\x12,\n\x06labels\x18\x03 \x03(\x0b\x32\x1c.gcs.v1.NodeSpec.LabelsEntry\x12\x10\n\x08hostname\x18\x04 \x01(\t\x12\x13\n\x0binstance_id\x18\x05 \x01(\t\x12\x11\n\tnode_type\x18\x06 \x01(\t\x12\x43\n\x12resources_withheld\x18\x14 \x03(\x0b\x32\'.gcs.v1.NodeSpec.ResourcesWithheldEntry\x12\x12\n\nwhole_loss\x18\x15 \x01(\x08\x12\x16\n\x0eoutlives_agent\x18\x16 \x01(\x08\x12\x0c\n\x04name\x18( \x01(\t\x12\"\n\x06status\x18) \x01(\x0b\x32\x12.gcs.v1.NodeStatus\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x38\n\x16ResourcesWithheldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"$\n\nNodeStatus\x12\x16\n\x0ehealth_failure\x18\x01 \x01(\t\"\xd1\x08\n\x04Node\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\r\n\x05\x61live\x18\x02 \x01(\x08\x12(\n\x06labels\x18\x03 \x03(\x0b\x32\x18.gcs.v1.Node.LabelsEntry\x12\x39\n\x0fresources_total\x18\x04 \x03(\x0b\x32 .gcs.v1.Node.ResourcesTotalEntry\x12\x41\n\x13resources_available\x18\x05 \x03(\x0b\x32$.gcs.v1.Node.ResourcesAvailableEntry\x12\x16\n\x0egpus_available\x18\x06 \x03(\x01\x12\x10\n\x08\x61gent_id\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x10\n\x08hostname\x18\t \x01(\t\x12\x13\n\x0binstance_id\x18\n \x01(\t\x12\x11\n\tnode_type\x18\x0b \x01(\t\x12\x13\n\x0b\x64\x65\x61th_cause\x18\x0c \x01(\t\x12\x10\n\x08sequence\x18\r \x01(\x04\x12\x17\n\nidle_since\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x64rain_deadline\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ndrain_time\x18\x10 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\ndrained_by\x18\x11 \x01(\t\x12?\n\x12resources_withheld\x18\x14 \x03(\x0b\x32#.gcs.v1.Node.ResourcesWithheldEntry\x12\x12\n\nwhole_loss\x18\x15 \x01(\x08\x12\x16\n\x0eoutlives_agent\x18\x16 \x01(\x08\x12\x13\n\x0bquarantined\x18\x17 \x01(\x08\x12\x10\n\x08\x63ordoned\x18\x18 \x01(\x08\x12\x13\n\x0b\x63ordoned_by\x18\x19 \x01(\t\x12?\n\x12resources_reserved\x18\x1a \x03(\x0b\x32#.gcs.v1.Node.ResourcesReservedEntry\x12\x19\n\x11reservation_count\x18\x1b \x01(\r\x12\x0c\n\x04name\x18( \x01(\t\x12\x16\n\x0ehealth_failure\x18) \x01(\t\x12\x11\n\tunhealthy\x18* \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x35\n\x13ResourcesTotalEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x39\n\x17ResourcesAvailableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x38\n\x16ResourcesWithheldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x38\n\x16ResourcesReservedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_idle_sinceB\x11\n\x0f_drain_deadlineB\r\n\x0b_drain_time\"\xaa\x01\n\nHeldBundle\x12\x14\n\x0c\x62undle_index\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x34\n\tresources\x18\x03 \x03(\x0b\x32!.gcs.v1.HeldBundle.ResourcesEntry\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\r\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xcd\x01\n\x07Holding\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12#\n\x07\x62undles\x18\x04 \x03(\x0b\x32\x12.gcs.v1.HeldBundle\x12\x14\n\x0coption_index\x18\x05 \x01(\r\x12\x14\n\x0c\x62undle_count\x18\x06 \x01(\r\x12\x15\n\rsecret_digest\x18\x07 \x01(\x0c\x12\x1e\n\x06notice\x18\x08 \x01(\x0b\x32\x0e.gcs.v1.Notice\"w\n\rHoldingReport\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07refusal\x18\x04 \x01(\t\x12\x19\n\x11vacated_notice_id\x18\x05 \x01(\x04\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gcs_protos/v1/node.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/group.proto\"\xf5\x03\n\x08NodeSpec\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x32\n\tresources\x18\x02 \x03(\x0b\x32\x1f.gcs.v1.NodeSpec.ResourcesEntry\x12,\n\x06labels\x18\x03 \x03(\x0b\x32\x1c.gcs.v1.NodeSpec.LabelsEntry\x12\x10\n\x08hostname\x18\x04 \x01(\t\x12\x13\n\x0binstance_id\x18\x05 \x01(\t\x12\x11\n\tnode_type\x18\x06 \x01(\t\x12\x43\n\x12resources_withheld\x18\x14 \x03(\x0b\x32\'.gcs.v1.NodeSpec.ResourcesWithheldEntry\x12\x12\n\nwhole_loss\x18\x15 \x01(\x08\x12\x16\n\x0eoutlives_agent\x18\x16 \x01(\x08\x12\x0c\n\x04name\x18( \x01(\t\x12\"\n\x06status\x18) \x01(\x0b\x32\x12.gcs.v1.NodeStatus\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x38\n\x16ResourcesWithheldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"E\n\nNodeStatus\x12\x16\n\x0ehealth_failure\x18\x01 \x01(\t\x12\x1f\n\x04gpus\x18\x02 \x03(\x0b\x32\x11.gcs.v1.GpuStatus\"}\n\tGpuStatus\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x02 \x01(\t\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bmemory_used\x18\x04 \x01(\x04\x12\x14\n\x0cmemory_total\x18\x05 \x01(\x04\x42\x0e\n\x0c_utilization\"\xe1\t\n\x04Node\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\r\n\x05\x61live\x18\x02 \x01(\x08\x12(\n\x06labels\x18\x03 \x03(\x0b\x32\x18.gcs.v1.Node.LabelsEntry\x12\x39\n\x0fresources_total\x18\x04 \x03(\x0b\x32 .gcs.v1.Node.ResourcesTotalEntry\x12\x41\n\x13resources_available\x18\x05 \x03(\x0b\x32$.gcs.v1.Node.ResourcesAvailableEntry\x12\x16\n\x0egpus_available\x18\x06 \x03(\x01\x12\x10\n\x08\x61gent_id\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x10\n\x08hostname\x18\t \x01(\t\x12\x13\n\x0binstance_id\x18\n \x01(\t\x12\x11\n\tnode_type\x18\x0b \x01(\t\x12\x13\n\x0b\x64\x65\x61th_cause\x18\x0c \x01(\t\x12\x10\n\x08sequence\x18\r \x01(\x04\x12\x17\n\nidle_since\x18\x0e \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x64rain_deadline\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ndrain_time\x18\x10 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\ndrained_by\x18\x11 \x01(\t\x12?\n\x12resources_withheld\x18\x14 \x03(\x0b\x32#.gcs.v1.Node.ResourcesWithheldEntry\x12\x12\n\nwhole_loss\x18\x15 \x01(\x08\x12\x16\n\x0eoutlives_agent\x18\x16 \x01(\x08\x12\x13\n\x0bquarantined\x18\x17 \x01(\x08\x12\x10\n\x08\x63ordoned\x18\x18 \x01(\x08\x12\x13\n\x0b\x63ordoned_by\x18\x19 \x01(\t\x12?\n\x12resources_reserved\x18\x1a \x03(\x0b\x32#.gcs.v1.Node.ResourcesReservedEntry\x12\x19\n\x11reservation_count\x18\x1b \x01(\r\x12\x0c\n\x04name\x18( \x01(\t\x12\x16\n\x0ehealth_failure\x18) \x01(\t\x12\x11\n\tunhealthy\x18* \x01(\x08\x12\x1f\n\x04gpus\x18+ \x03(\x0b\x32\x11.gcs.v1.GpuStatus\x12\x37\n\x0ewithdrawn_gpus\x18, \x03(\x0b\x32\x1f.gcs.v1.Node.WithdrawnGpusEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x35\n\x13ResourcesTotalEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x39\n\x17ResourcesAvailableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x38\n\x16ResourcesWithheldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x38\n\x16ResourcesReservedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12WithdrawnGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_idle_sinceB\x11\n\x0f_drain_deadlineB\r\n\x0b_drain_time\"\xaa\x01\n\nHeldBundle\x12\x14\n\x0c\x62undle_index\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x34\n\tresources\x18\x03 \x03(\x0b\x32!.gcs.v1.HeldBundle.ResourcesEntry\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\r\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xcd\x01\n\x07Holding\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12#\n\x07\x62undles\x18\x04 \x03(\x0b\x32\x12.gcs.v1.HeldBundle\x12\x14\n\x0coption_index\x18\x05 \x01(\r\x12\x14\n\x0c\x62undle_count\x18\x06 \x01(\r\x12\x15\n\rsecret_digest\x18\x07 \x01(\x0c\x12\x1e\n\x06notice\x18\x08 \x01(\x0b\x32\x0e.gcs.v1.Notice\"w\n\rHoldingReport\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x1a\n\x12placement_group_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07refusal\x18\x04 \x01(\t\x12\x19\n\x11vacated_notice_id\x18\x05 \x01(\x04\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,6 +49,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODE_RESOURCESWITHHELDENTRY']._serialized_options = b'8\001'
   _globals['_NODE_RESOURCESRESERVEDENTRY']._loaded_options = None
   _globals['_NODE_RESOURCESRESERVEDENTRY']._serialized_options = b'8\001'
+  _globals['_NODE_WITHDRAWNGPUSENTRY']._loaded_options = None
+  _globals['_NODE_WITHDRAWNGPUSENTRY']._serialized_options = b'8\001'
   _globals['_HELDBUNDLE_RESOURCESENTRY']._loaded_options = None
   _globals['_HELDBUNDLE_RESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_NODESPEC']._serialized_start=64
@@ -60,25 +62,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODESPEC_RESOURCESWITHHELDENTRY']._serialized_start=509
   _globals['_NODESPEC_RESOURCESWITHHELDENTRY']._serialized_end=565
   _globals['_NODESTATUS']._serialized_start=567
-  _globals['_NODESTATUS']._serialized_end=603
-  _globals['_NODE']._serialized_start=606
-  _globals['_NODE']._serialized_end=1711
+  _globals['_NODESTATUS']._serialized_end=636
+  _globals['_GPUSTATUS']._serialized_start=638
+  _globals['_GPUSTATUS']._serialized_end=763
+  _globals['_NODE']._serialized_start=766
+  _globals['_NODE']._serialized_end=2015
   _globals['_NODE_LABELSENTRY']._serialized_start=462
   _globals['_NODE_LABELSENTRY']._serialized_end=507
-  _globals['_NODE_RESOURCESTOTALENTRY']._serialized_start=1434
-  _globals['_NODE_RESOURCESTOTALENTRY']._serialized_end=1487
-  _globals['_NODE_RESOURCESAVAILABLEENTRY']._serialized_start=1489
-  _globals['_NODE_RESOURCESAVAILABLEENTRY']._serialized_end=1546
+  _globals['_NODE_RESOURCESTOTALENTRY']._serialized_start=1684
+  _globals['_NODE_RESOURCESTOTALENTRY']._serialized_end=1737
+  _globals['_NODE_RESOURCESAVAILABLEENTRY']._serialized_start=1739
+  _globals['_NODE_RESOURCESAVAILABLEENTRY']._serialized_end=1796
   _globals['_NODE_RESOURCESWITHHELDENTRY']._serialized_start=509
   _globals['_NODE_RESOURCESWITHHELDENTRY']._serialized_end=565
-  _globals['_NODE_RESOURCESRESERVEDENTRY']._serialized_start=1606
-  _globals['_NODE_RESOURCESRESERVEDENTRY']._serialized_end=1662
-  _globals['_HELDBUNDLE']._serialized_start=1714
-  _globals['_HELDBUNDLE']._serialized_end=1884
+  _globals['_NODE_RESOURCESRESERVEDENTRY']._serialized_start=1856
+  _globals['_NODE_RESOURCESRESERVEDENTRY']._serialized_end=1912
+  _globals['_NODE_WITHDRAWNGPUSENTRY']._serialized_start=1914
+  _globals['_NODE_WITHDRAWNGPUSENTRY']._serialized_end=1966
+  _globals['_HELDBUNDLE']._serialized_start=2018
+  _globals['_HELDBUNDLE']._serialized_end=2188
   _globals['_HELDBUNDLE_RESOURCESENTRY']._serialized_start=412
   _globals['_HELDBUNDLE_RESOURCESENTRY']._serialized_end=460
-  _globals['_HOLDING']._serialized_start=1887
-  _globals['_HOLDING']._serialized_end=2092
-  _globals['_HOLDINGREPORT']._serialized_start=2094
-  _globals['_HOLDINGREPORT']._serialized_end=2213
+  _globals['_HOLDING']._serialized_start=2191
+  _globals['_HOLDING']._serialized_end=2396
+  _globals['_HOLDINGREPORT']._serialized_start=2398
+  _globals['_HOLDINGREPORT']._serialized_end=2517
 # @@protoc_insertion_point(module_scope)

@@ -149,16 +149,58 @@ class NodeStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HEALTH_FAILURE_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     health_failure: builtins.str
     """How its health check failed, with the end of the output. Empty if it passed."""
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GpuStatus]:
+        """One for each of the node's GPUs, or none if the agent does not watch them."""
+
     def __init__(
         self,
         *,
         health_failure: builtins.str = ...,
+        gpus: collections.abc.Iterable[Global___GpuStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["health_failure", b"health_failure"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "health_failure", b"health_failure"]) -> None: ...
 
 Global___NodeStatus: typing_extensions.TypeAlias = NodeStatus
+
+@typing.final
+class GpuStatus(google.protobuf.message.Message):
+    """One GPU, as its driver tells of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
+    UTILIZATION_FIELD_NUMBER: builtins.int
+    MEMORY_USED_FIELD_NUMBER: builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: builtins.int
+    uuid: builtins.str
+    """Empty if the device was lost before the agent started."""
+    fault: builtins.str
+    """What is wrong with it now. The daemon withdraws a device that has a fault."""
+    utilization: builtins.float
+    """The share of the last moment in which it ran a kernel, from 0 to 1. Absent if unknown."""
+    memory_used: builtins.int
+    """Bytes."""
+    memory_total: builtins.int
+    """Bytes, or 0 if unknown."""
+    def __init__(
+        self,
+        *,
+        uuid: builtins.str = ...,
+        fault: builtins.str = ...,
+        utilization: builtins.float | None = ...,
+        memory_used: builtins.int = ...,
+        memory_total: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_utilization", b"_utilization", "utilization", b"utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_utilization", b"_utilization", "fault", b"fault", "memory_total", b"memory_total", "memory_used", b"memory_used", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_utilization", b"_utilization"]) -> typing.Literal["utilization"] | None: ...
+
+Global___GpuStatus: typing_extensions.TypeAlias = GpuStatus
 
 @typing.final
 class Node(google.protobuf.message.Message):
@@ -246,6 +288,22 @@ class Node(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class WithdrawnGpusEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_ID_FIELD_NUMBER: builtins.int
     ALIVE_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
@@ -274,6 +332,8 @@ class Node(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     HEALTH_FAILURE_FIELD_NUMBER: builtins.int
     UNHEALTHY_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    WITHDRAWN_GPUS_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
     alive: builtins.bool
@@ -344,6 +404,16 @@ class Node(google.protobuf.message.Message):
     def resources_reserved(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The part of resources_available that is kept for waiting groups."""
 
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GpuStatus]:
+        """What its agent last said of each GPU, which it does every few seconds. Empty if it says nothing."""
+
+    @property
+    def withdrawn_gpus(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """Why some GPUs are out of use, by their positions. They are left out of resources_total, and
+        have 0 in gpus_available.
+        """
+
     def __init__(
         self,
         *,
@@ -375,9 +445,11 @@ class Node(google.protobuf.message.Message):
         name: builtins.str = ...,
         health_failure: builtins.str = ...,
         unhealthy: builtins.bool = ...,
+        gpus: collections.abc.Iterable[Global___GpuStatus] | None = ...,
+        withdrawn_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

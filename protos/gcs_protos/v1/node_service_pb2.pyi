@@ -488,3 +488,50 @@ class UncordonNodeResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
 
 Global___UncordonNodeResponse: typing_extensions.TypeAlias = UncordonNodeResponse
+
+@typing.final
+class EnableGpuRequest(google.protobuf.message.Message):
+    """The GPU to take back into use."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    NODE_ID_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Optional; makes a retry safe."""
+    node_id: builtins.str
+    """A live node."""
+    gpu: builtins.int
+    """The position in that node's list of GPUs."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        node_id: builtins.str = ...,
+        gpu: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu", b"gpu", "node_id", b"node_id", "request_id", b"request_id"]) -> None: ...
+
+Global___EnableGpuRequest: typing_extensions.TypeAlias = EnableGpuRequest
+
+@typing.final
+class EnableGpuResponse(google.protobuf.message.Message):
+    """The GPU is in use."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> gcs_protos.v1.node_pb2.Node:
+        """Its node's present record."""
+
+    def __init__(
+        self,
+        *,
+        node: gcs_protos.v1.node_pb2.Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+Global___EnableGpuResponse: typing_extensions.TypeAlias = EnableGpuResponse

@@ -78,6 +78,11 @@ class NodeServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.FromString,
                 _registered_method=True)
+        self.EnableGpu = channel.unary_unary(
+                '/gcs.v1.NodeService/EnableGpu',
+                request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
@@ -147,6 +152,13 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EnableGpu(self, request, context):
+        """Takes a withdrawn GPU back into use. FAILED_PRECONDITION means that it still has a fault.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -189,6 +201,11 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.UncordonNode,
                     request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.SerializeToString,
+            ),
+            'EnableGpu': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnableGpu,
+                    request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -411,6 +428,33 @@ class NodeService(object):
             '/gcs.v1.NodeService/UncordonNode',
             gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeRequest.SerializeToString,
             gcs__protos_dot_v1_dot_node__service__pb2.UncordonNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EnableGpu(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.NodeService/EnableGpu',
+            gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.FromString,
             options,
             channel_credentials,
             insecure,

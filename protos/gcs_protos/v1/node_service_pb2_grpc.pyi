@@ -153,7 +153,23 @@ _NodeServiceUncordonNodeType = typing_extensions.TypeVar(
     ],
 )
 
-class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType, _NodeServiceCordonNodeType, _NodeServiceUncordonNodeType]):
+_NodeServiceEnableGpuType = typing_extensions.TypeVar(
+    '_NodeServiceEnableGpuType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+        gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+        gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+        gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+    ],
+)
+
+class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType, _NodeServiceCordonNodeType, _NodeServiceUncordonNodeType, _NodeServiceEnableGpuType]):
     """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
@@ -194,6 +210,10 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
             gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+            gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -230,6 +250,10 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
             gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+            gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     EnrollAgent: _NodeServiceEnrollAgentType
@@ -261,6 +285,9 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
 
     UncordonNode: _NodeServiceUncordonNodeType
     """Reverses a cordon."""
+
+    EnableGpu: _NodeServiceEnableGpuType
+    """Takes a withdrawn GPU back into use. FAILED_PRECONDITION means that it still has a fault."""
 
 NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -294,6 +321,10 @@ NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         gcs_protos.v1.node_service_pb2.UncordonNodeRequest,
         gcs_protos.v1.node_service_pb2.UncordonNodeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+        gcs_protos.v1.node_service_pb2.EnableGpuResponse,
     ],
 ]
 
@@ -373,5 +404,13 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.node_service_pb2.UncordonNodeResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.UncordonNodeResponse]]:
         """Reverses a cordon."""
+
+    @abc.abstractmethod
+    def EnableGpu(
+        self,
+        request: gcs_protos.v1.node_service_pb2.EnableGpuRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.node_service_pb2.EnableGpuResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.EnableGpuResponse]]:
+        """Takes a withdrawn GPU back into use. FAILED_PRECONDITION means that it still has a fault."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -43,9 +43,10 @@ def autoscaler(
         if dry_run:
             print(*scaler.rehearse(), sep="\n")
             return
+        # A run whose provider does not work must not end one whose provider does.
+        found = len(scaler.provider.instances())
         for_nodes = node_token(client, settings.name, scaler.run_id)
         scaler.take_over()
-        found = len(scaler.provider.instances())
         if not found:
             revoke_earlier(client, settings.name, scaler.run_id)
         print(f"autoscaler {settings.name} is ready, with {found} instances", flush=True)

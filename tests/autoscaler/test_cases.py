@@ -149,6 +149,15 @@ def test_a_stopped_autoscaler_withdraws_its_report(client, start):
     assert "The autoscaler" not in str(group.explain())
 
 
+def test_a_run_whose_provider_does_not_work_takes_over_from_no_other(client, start):
+    start(node_types=kind("a"))
+    tokens = [token.name for token in client.list_tokens()]
+    with pytest.raises(FailedPrecondition, match="squeue is not on PATH"):
+        start({"PATH": "/nowhere"}, provider={"type": "slurm"}, node_types=kind("a"))
+    assert [token.name for token in client.list_tokens()] == tokens
+    assert client.placement_group(**on("a")).wait(60)
+
+
 def test_agents_that_cannot_start_cost_their_type(client, start):
     group = client.placement_group([{"GPU": 2}], fallback_options=[on("b")])
     start({"CUDA_VISIBLE_DEVICES": "0"}, node_types=kind("a", resources={"GPU": 2}) | kind("b"))

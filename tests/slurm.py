@@ -61,6 +61,7 @@ class Slurm:
 
     def run(self, *words, **keywords):
         """Run a command in the namespace, and return its output."""
+        keywords.setdefault("timeout", 120)
         return subprocess.check_output(self.command(*words), text=True, **keywords)
 
 

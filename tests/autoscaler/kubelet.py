@@ -23,7 +23,7 @@ class Kubernetes:
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = self._api.call_api(*request)
+        response = self._api.call_api(*request, _request_timeout=60)
         if response.status >= 300:
             raise client.ApiException(response.status, response.read())
         return json.loads(response.read())
@@ -39,7 +39,7 @@ class Kubelet:
         node = {"metadata": {"name": name, "labels": {"pool": name}}}
         api("POST", "nodes", {**node, "status": {"capacity": room, "allocatable": room}})
         api("PATCH", f"nodes/{name}", {"spec": {"taints": None}})
-        self._thread = threading.Thread(target=self._run)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def close(self):

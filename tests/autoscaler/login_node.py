@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -41,11 +40,11 @@ class LoginNode:
         self._earlier = {job["id"] for job in self.jobs("all")}
 
     def start(self, *words):
-        """Start a command, which is interrupted at the end."""
+        """Start a command, which is killed at the end."""
         how = {"env": self.env, "cwd": self.folder, "stderr": self.log, "text": True}
         process = subprocess.Popen(self.slurm.command(*words), stdout=subprocess.PIPE, **how)
         self._stack.enter_context(process)
-        self._stack.callback(process.send_signal, signal.SIGINT)
+        self._stack.callback(process.kill)
         return process
 
     def gcs(self, *arguments):

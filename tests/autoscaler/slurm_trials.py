@@ -14,9 +14,9 @@ from tests.waiting import eventually
 TRAINER = """
 import glob, os, pathlib, signal, sys
 checkpoint, steps, job = pathlib.Path("checkpoint"), int(sys.argv[1]), os.environ["SLURM_JOB_ID"]
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 pathlib.Path(f"ran-in-{job}").touch()
 step = int(checkpoint.read_text()) if checkpoint.exists() else 0
-signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 print("from", step, "in", os.environ["SLURM_JOB_PARTITION"], job)
 while step < steps or len(glob.glob("ran-in-*")) < 2:
     step += 1
@@ -52,10 +52,10 @@ def check_resumed(lines):
     return [start[4] for start in starts]
 
 
-def outlive_time_limit(login, seconds=0, setup=""):
+def outlive_time_limit(login, seconds=0, minutes=1, **provider):
     """Returns the number of allocations that the job ran in."""
     login.occupy("fast")
-    types = node_type("fast") | node_type("slow", sbatch={"time": 1}, setup=setup)
+    types = node_type("fast") | node_type("slow", sbatch={"time": minutes}, **provider)
     login.autoscaler(types, pending_timeout=1)
     job = train(login, seconds)
     allocations = check_resumed(job.stdout.readlines())

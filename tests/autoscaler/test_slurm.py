@@ -63,9 +63,15 @@ def test_this_slurm_has_no_way_out(slurm):
 
 
 def test_a_job_takes_its_fallback_and_moves_before_its_time_limit(login):
-    """A limit is at least a minute, so the first allocation brings its own end forward."""
-    shorten = 'if mkdir once; then scontrol update "JobId=$SLURM_JOB_ID" EndTime=now+20; fi'
-    assert slurm_trials.outlive_time_limit(login, setup=shorten) == 2
+    """A limit is at least a minute, so the first allocation is cut short once the job runs."""
+    (login.folder / "gcs.sh").write_text("""
+        if [ "$1" = slurm-notice ] && mkdir once; then
+            until [ -e "ran-in-$SLURM_JOB_ID" ]; do sleep 0.1; done
+            scontrol update "JobId=$SLURM_JOB_ID" EndTime=now+20
+        fi
+        exec gcs "$@"
+    """)
+    assert slurm_trials.outlive_time_limit(login, minutes=60, command=["sh", "gcs.sh"]) == 2
 
 
 def test_preemption_is_a_drain_until_the_end_of_the_grace_time(login):

@@ -3,7 +3,8 @@
 import json
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,21 @@ def on(size, count):
     return {"bundles": [{"CPU": 1}] * count, "bundle_label_selector": {"size": size}}
 
 
-@pytest.mark.timeout(600)
+def in_background(function, *arguments):
+    """Its thread, unlike an executor's, cannot keep a failed test or the interpreter waiting."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(function(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+@pytest.mark.timeout(400)
 def test_training_outlives_a_loss_and_an_upgrade(site, add, nodes, ray, make_trainer, tmp_path):
     def launches(count):
         def read():
@@ -73,30 +88,26 @@ def test_training_outlives_a_loss_and_an_upgrade(site, add, nodes, ray, make_tra
     group = site.client.placement_group(
         **on("big", 2), fallback_options=[on("small", 1)], upgrade=True, grace_period=600
     )
-    with ThreadPoolExecutor(1) as thread:
-        outcome = thread.submit(fit, group, make_trainer)
-        try:
-            assert launches(2) == [[2, 0, big.node_id]] * 2
-            eventually(lambda: len(list(tmp_path.glob("*/checkpoint_*/step"))) > 3)
-            nodes.remove_node(big, allow_graceful=False)
-            size, resumed, place = launches(3)[2]
-            assert (size, place) == (1, small.node_id) and resumed > 0
+    outcome = in_background(fit, group, make_trainer)
+    assert launches(2) == [[2, 0, big.node_id]] * 2
+    eventually(lambda: len(list(tmp_path.glob("*/checkpoint_*/step"))) > 3)
+    nodes.remove_node(big, allow_graceful=False)
+    size, resumed, place = launches(3)[2]
+    assert (size, place) == (1, small.node_id) and resumed > 0
 
-            # The bridge knows Ray Train's group for the placement's own, also after a restart.
-            site.bridge.kill()
-            site.start_bridge()
-            assert site.client.placement_group(**on("small", 1)).wait(60)
-            assert len(native_groups("CREATED")) == 2
+    # The bridge knows Ray Train's group for the placement's own, also after a restart.
+    site.bridge.kill()
+    site.start_bridge()
+    assert site.client.placement_group(**on("small", 1)).wait(60)
+    assert len(native_groups("CREATED")) == 2
 
-            big = add({"size": "big"}, CPU=2)
-            size, again, place = launches(5)[4]
-            assert (size, place) == (2, big.node_id) and again > resumed
-            (tmp_path / "finish").touch()
-            assert outcome.result(120).metrics["step"] >= again
-            where = ray.remote(lambda: ray.get_runtime_context().get_node_id())
-            assert ray.get(where.options(**options(group, {"CPU": 1})).remote()) == big.node_id
-        finally:
-            site.client.remove_placement_group(group)
+    big = add({"size": "big"}, CPU=2)
+    size, again, place = launches(5)[4]
+    assert (size, place) == (2, big.node_id) and again > resumed
+    (tmp_path / "finish").touch()
+    assert outcome.result(120).metrics["step"] >= again
+    where = ray.remote(lambda: ray.get_runtime_context().get_node_id())
+    assert ray.get(where.options(**options(group, {"CPU": 1})).remote()) == big.node_id
 
 
 def test_a_failure_of_the_training_itself_is_raised(site, ray, make_trainer, tmp_path):

@@ -9,7 +9,8 @@ from tests.slurm import run_slurm
 
 NODES = dict.fromkeys("abc", "CPUs=4 Gres=gpu:2")
 SETTINGS = [
-    "MinJobAge=0",
+    # Trials count the jobs that have ended. Slurm takes 0 for 2 s, whatever its manual says.
+    "MinJobAge=86400",
     "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
     "PreemptType=preempt/partition_prio",
     "PreemptMode=CANCEL",

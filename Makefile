@@ -12,6 +12,9 @@ generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tool
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(filter %_service.proto,$(PROTOS))
 
+# Tests start thousands of Pythons, each of which would compile this package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: simulate chaos slurm-chaos demo frameworks test lint bench sweep protos check-protos release-protos
 
 demo: .venv/.demo

@@ -126,17 +126,18 @@ def replay(
 
 def read_rows(path: Path, model: type[Row]) -> list[Row]:
     """The rows of a CSV file. An empty cell takes its column's default."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows, read = csv.DictReader(file), []
-        for row in rows:
-            cells = {k.strip().lower(): v.strip() for k, v in row.items() if k and v and v.strip()}
-            try:
-                read += [model.model_validate(cells)] if cells else []
-            except ValidationError as error:
-                first = error.errors()[0]
-                raise ValueError(
-                    f"{path}:{rows.line_num}: {first['loc'][0]}: {first['msg']}"
-                ) from None
+    lines, read = path.read_text("utf-8-sig").splitlines() or [""], []
+    rows = csv.DictReader(lines, delimiter=max(",;\t", key=lines[0].count))
+    rows.fieldnames = ["_".join(name.lower().split()) for name in rows.fieldnames or ()]
+    for row in rows:
+        cells = {name: cell.strip() for name, cell in row.items() if name and cell and cell.strip()}
+        try:
+            read += [model.model_validate(cells)] if cells else []
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{path}:{rows.line_num}: {first['loc'][0]}: {first['msg']}") from None
+    if not read:
+        raise ValueError(f"{path}: has no rows")
     return read
 
 
@@ -171,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         guarantees = read_rows(arguments.guarantees, Guarantee) if arguments.guarantees else []
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    if (largest := max((job.gpus for job in jobs), default=0)) > arguments.nodes * NODE_GPUS:
+    if (largest := max(job.gpus for job in jobs)) > arguments.nodes * NODE_GPUS:
         parser.error(f"a job of {largest} GPUs can never run on {arguments.nodes} nodes")
     for job in jobs:
         job.preemptible |= arguments.preemptible

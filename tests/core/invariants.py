@@ -240,14 +240,14 @@ def check_accounts(books, records):
         assert unspoken == accounts.open
 
 
-def check_nobody_overslept(scheduler):
+def check_nobody_overslept(scheduler, strictly=False):
     """The index may only save work: no sleeping group would gain from an attempt."""
     for request in scheduler._cycle.queue:
         if request.ready:
             outcome = run_to_end(scheduler._cycle.propose(request, DEFAULT_BUDGET))
             # The order of teams drifts with time, and reservations follow it only now and then.
             state = scheduler._state
-            may_lag = state.accounts.with_quota and state.reservations.waiting
+            may_lag = state.accounts.with_quota and state.reservations.waiting and not strictly
             assert may_lag or not isinstance(outcome, Proposal), (
                 f"{request.group.id} was never woken"
             )

@@ -78,16 +78,26 @@ arrival,duration,gpus,namespace,priority,preemptible,time_limit
 """
 
 
-def test_jobs_are_replayed_with_evictions_and_time_limits(tmp_path, capsys):
-    (tmp_path / "jobs.csv").write_text(JOBS)
+@pytest.mark.parametrize("text", [JOBS, JOBS.replace(",", ";").replace("time_l", "Time L")])
+def test_jobs_are_replayed_with_evictions_and_time_limits(tmp_path, capsys, text):
+    (tmp_path / "jobs.csv").write_text(text)
     jobs.main([str(tmp_path / "jobs.csv"), "--nodes=2", f"--out={tmp_path / 'out.csv'}"])
     rows = (tmp_path / "out.csv").read_text().split()
     assert rows == ["start,end", "100.0,150.0", "0.0,1110.0", "200.0,240.0"]
     assert table(capsys)["Over 8 GPUs"] == ["1", "110 s", "110 s", "1", "0"]
 
 
+def test_a_replayed_team_reclaims_its_guarantee(tmp_path):
+    (tmp_path / "jobs.csv").write_text("arrival,duration,gpus,namespace\n0,1000,8,a\n100,50,8,b\n")
+    (tmp_path / "teams.csv").write_text("namespace,gpus\nb,8\n")
+    files = [f"--guarantees={tmp_path / 'teams.csv'}", f"--out={tmp_path / 'out.csv'}"]
+    jobs.main([str(tmp_path / "jobs.csv"), "--nodes=1", "--preemptible", *files])
+    assert (tmp_path / "out.csv").read_text().split() == ["start,end", "0.0,1110.0", "100.0,150.0"]
+
+
 @pytest.mark.parametrize(
-    ("row", "cause"), [("0,x,1,a", "jobs.csv:2: duration"), ("0,1,17,a", "can never run")]
+    ("row", "cause"),
+    [("0,x,1,a", "jobs.csv:2: duration"), ("0,1,17,a", "can never run"), ("", "no rows")],
 )
 def test_a_job_that_cannot_be_replayed_is_refused(tmp_path, capsys, row, cause):
     (tmp_path / "jobs.csv").write_text(f"arrival,duration,gpus,namespace\n{row}\n")

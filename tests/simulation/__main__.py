@@ -8,6 +8,7 @@ from tests.simulation.backlog import Backlog
 from tests.simulation.jobs import JobSimulation
 from tests.simulation.quotas import QuotaSimulation
 from tests.simulation.simulation import Simulation
+from tests.simulation.teams import Lab
 
 
 def main():
@@ -16,14 +17,15 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first")
     parser.add_argument("--verbose", action="store_true", help="print every event")
     parser.add_argument("--backlog", type=int, metavar="SEEDS", help="simulate long jobs instead")
+    parser.add_argument("--teams", type=int, metavar="SEEDS", help="simulate quotas instead")
     parser.add_argument("--jobs", action="store_true", help="run jobs, in place of bare groups")
     given = parser.parse_args()
     print(f"from seed {given.seed}", flush=True)
-    if given.backlog:
-        for seed in range(given.seed, given.seed + given.backlog):
+    if seeds := given.backlog or given.teams:
+        for seed in range(given.seed, given.seed + seeds):
             print(f"seed {seed}", flush=True)
-            Backlog(seed).run(hours=24)
-        print(f"no fault in {given.backlog} days")
+            Backlog(seed).run(hours=24) if given.backlog else Lab(seed).run()
+        print(f"no fault in {seeds} seeds")
         return
 
     events = 0

@@ -43,6 +43,10 @@ class SchedulingPolicy(ABC):
             return first.order < second.order
         return self.sort_key(first) < self.sort_key(second)
 
+    def may_displace(self, group: Group, other: Group) -> bool:
+        """Whether a waiting group may reserve what another has. This must never go in a circle."""
+        return self.precedes(self.position(group), self.position(other))
+
     @abstractmethod
     def outranks(self, group: Group, other: Group) -> bool:
         """Whether one group goes before another for more than having come first."""

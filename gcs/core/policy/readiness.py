@@ -187,9 +187,9 @@ class Forecast:
         The second way is worth taking only where no earlier group is in its way.
         """
         yield (earlier := self._earlier(among)), Readiness()
-        if len(firm := list(binding(self._state, self._policy, self._request, earlier))) < len(
-            earlier
-        ):
+        binds = set(binding(self._state, self._policy, self._request, earlier))
+        firm = [r for r in earlier if r in binds or not self._is_ahead(r.group)]
+        if len(firm) < len(earlier):
             yield firm, _SHARING
 
     def _in_the_way(
@@ -250,7 +250,12 @@ class Forecast:
         return not self._is_ahead(other)
 
     def _earlier(self, among: Iterable[WaitReservation]) -> list[WaitReservation]:
-        return [reservation for reservation in among if self._is_ahead(reservation.group)]
+        """The reservations of others that it may not take over."""
+        policy, group = self._policy, self._group
+        others = (reservation for reservation in among if reservation.group is not group)
+        return [
+            r for r in others if self._is_ahead(r.group) or not policy.may_displace(group, r.group)
+        ]
 
     def _is_ahead(self, other: Group) -> bool:
         if (is_ahead := self._ahead.get(other)) is None:

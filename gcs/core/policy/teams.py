@@ -54,6 +54,12 @@ class TeamPolicy(PriorityPolicy):
         _, is_upgrade, sequence, *_ = position.order or (0, False, 0)
         return _SHARED + is_upgrade, *self._accounts.share(account, now), sequence
 
+    def may_displace(self, group: Group, other: Group) -> bool:
+        # One team's group may fall between two of another's, which priority orders the other way.
+        return super().may_displace(group, other) and (
+            self._are_teammates(group, other) or self._standing(group) < self._standing(other)
+        )
+
     def outranks(self, group: Group, other: Group) -> bool:
         return not self._are_teammates(group, other) or super().outranks(group, other)
 
@@ -235,6 +241,12 @@ class TeamPolicy(PriorityPolicy):
         return Allowance(
             self._state, request.group, replaced_for(request.group, candidate), **changes
         )
+
+    def _standing(self, group: Group) -> tuple[bool, tuple[float, float], str]:
+        """An order of whole teams: those short of their guarantee, and then by recent use."""
+        account = self._account(group)
+        is_short = any(left > 0 for left in account.unused(account.committed).values())
+        return not is_short, self._accounts.share(account, self._state.clock.now), account.namespace
 
     def _preemptibles(self, group: Group) -> Preemptibles:
         accounts = self._accounts

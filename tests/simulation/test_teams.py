@@ -1,0 +1,36 @@
+"""A few seeds of the simulation of teams, and proof that it can fail."""
+
+import pytest
+
+from gcs.core.policy import reclaim
+from gcs.core.policy.allowance import Allowance, Bound
+from tests.simulation.teams import Lab
+
+
+def test_limits_hold_and_guarantees_arrive_without_a_cycle_of_evictions():
+    unseen = {"at its limit", "GUARANTEE"}
+    for seed in range(20):
+        unseen -= Lab(seed).run(spells=2).seen
+        if not unseen:
+            break
+    assert not unseen
+
+
+def without_limits(rooms):
+    return lambda self, bound: {} if bound is Bound.LIMIT else rooms(self, bound)
+
+
+PLANTED = {
+    "limits are ignored": (Allowance, "rooms", without_limits, "passed its limit"),
+    "nothing is reclaimed": (reclaim, "borrowers", lambda _: lambda *_: iter(()), "is owed"),
+    "guarantees are evicted": (reclaim, "_level", lambda _: lambda *_: 0, "cycle|never rests"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_found(bug, monkeypatch):
+    owner, name, spoil, symptom = PLANTED[bug]
+    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(20):
+            Lab(seed).run(spells=2)

@@ -185,6 +185,14 @@ def test_brute_force_finds_no_lower_victims_and_none_that_stop_less(world, seed)
         assert "evicting" in planned.summary and planned.in_the_way_count == len(victims)
 
 
+def test_a_gang_is_spared_if_as_much_work_on_single_nodes_will_do(world):
+    world.add_nodes("abcd", GPU=8)
+    singles = [world.create(gpu(8), preemptible=True) for _ in range(2)]
+    gang = world.create(gpu(8, 8), preemptible=True)
+    world.create(gpu(8, 8), priority=1)
+    assert [group.state for group in (gang, *singles)] == ["CREATED", *["RESCHEDULING"] * 2]
+
+
 def test_two_low_victims_go_before_one_of_a_higher_priority(world):
     world.add_nodes("ab", GPU=8)
     middle = world.create(gpu(8), preemptible=True, priority=50)

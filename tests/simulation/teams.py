@@ -37,7 +37,10 @@ class Lab(World):
         for _ in range(spells):
             for _ in range(30):
                 self.random.choice(actions)()
-                self.wait(self.random.choice([0, 10, 600]))
+                self.evictions = 0
+                self.wait(pause := self.random.choice([0, 10, 600]))
+                for team in _TEAMS if pause == 600 else ():
+                    self._check_is_not_owed(team)
             self._calm()
         return self
 
@@ -48,6 +51,7 @@ class Lab(World):
                 if isinstance(event, Released) and event.reason == Notice.EVICTION:
                     self.evictions += 1
                     self.seen.add(event.claim.name)
+        assert self.evictions <= _LIVE, "evictions cycle"
         self._check_limits()
         return decisions
 
@@ -105,6 +109,12 @@ class Lab(World):
         assert self.evictions == before, "evictions cycle"
         for team in _TEAMS:
             self._check_is_not_owed(team)
+            on = {ACCELERATOR_TYPE: self.random.choice(_MODELS)}
+            urgent = self.create(option(gpu(1, 1), on=on), namespace=team, priority=3)
+            self._groups.append(urgent)
+            self.evictions = 0
+            self.wait(600)
+            self._check_is_not_owed(team)
 
     def _held(self):
         held = Counter()
@@ -119,7 +129,8 @@ class Lab(World):
         for (team, key), units in self._holdings.items():
             if units > before[team, key] and (limit := self.quotas[team].limit.get(key)):
                 assert units <= limit, f"{team} has passed its limit"
-                self.seen.add("at its limit" if units == limit else "")
+                if units == limit:
+                    self.seen.add("at its limit")
 
     def _check_is_not_owed(self, team):
         """A team's next group does not wait for single GPUs that are guaranteed to it."""

@@ -107,7 +107,11 @@ class PriorityPolicy(SchedulingPolicy):
 
 
 def price(state: ClusterState, victim: Group, level: tuple[int, int], priority: int = 0) -> Leaver:
-    """The least work is the smallest. Then come fewer groups, lower ones, and later ones."""
+    """The least work is the smallest. Then come fewer gangs, fewer groups, lower and later ones.
+
+    A gang needs several nodes at once, so it takes longer to start again than its parts would.
+    """
     assert victim.status.placement
     size, age = victim.cache.booking.work, state.clock.now - victim.status.placement.time
-    return Leaver(victim, level, (size << 128) + (priority + 2**32 << 64) + int(age * 1000))
+    work = (size << 128) + ((len(victim.nodes) > 1) << 112)
+    return Leaver(victim, level, work + (priority + 2**32 << 64) + int(age * 1000))

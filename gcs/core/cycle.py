@@ -43,7 +43,7 @@ class Cycle:
         state = self._state
         self._pacing.begin_round()
         if state.accounts.is_outdated and state.accounts.with_quota:
-            state.accounts.share_out()
+            state.accounts.share_out(state.clock.now)
             state.rebooked[None] = True
         self._reserver.follow_shares()
         self.queue.active.reorder()

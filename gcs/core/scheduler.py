@@ -52,7 +52,8 @@ class OwnerHolding(NamedTuple):
     """All that one owner's groups hold, in units, by the keys of a quota."""
 
     namespace: str
-    owner: str
+    owner: str | None
+    """None stands for the part of all that the team holds which is within its guarantee."""
     held: dict[str, int]
 
 
@@ -101,7 +102,7 @@ class Scheduler:
             state.accounts.of(namespace, now).remember(used)
         quota_transitions.set_quotas(state, quotas, ())
         restore(state, groups, nodes)
-        state.accounts.share_out()
+        state.accounts.share_out(now)
         while state.dirty:
             cycle.reconciler.reconcile(next(iter(state.dirty)))
         # No node is usable yet, so every attempt would fail.
@@ -145,10 +146,12 @@ class Scheduler:
             record = records.encode_group(group)
             groups.append(GroupChange(group.spec, group.status.phase, record, events))
         nodes = [records.node_record(state, node) for node in changes.nodes]
-        teams = state.accounts.teams
+        teams, unrecorded = state.accounts.teams, state.accounts.unrecorded
         holdings = [
             OwnerHolding(n, o, dict(teams[n].held_by.get(o, ()))) for n, o in changes.owners
         ]
+        holdings += [OwnerHolding(a.namespace, None, a.within_guarantee()) for a in unrecorded]
+        unrecorded.clear()
         return Decisions(groups, nodes, changes.assignments, changes.must_sync, busy, holdings)
 
     # Events about groups. A change is reconciled at once, so that the reply shows its effect.

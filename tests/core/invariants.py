@@ -233,7 +233,7 @@ def check_accounts(books, records):
         kept = [copy(x) for a in accounts.teams.values() for x in (a.committed, a.firm, a.staying)]
         unspoken = dict(accounts.open)
         accounts.rebuild(accounts.teams.values())
-        accounts.share_out()
+        accounts.share_out(books.scheduler._state.clock.now)
         assert kept == [
             x for a in accounts.teams.values() for x in (a.committed, a.firm, a.staying)
         ]

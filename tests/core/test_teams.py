@@ -6,6 +6,7 @@ from gcs.core.policy.allowance import Allowance
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.quantities import UNIT
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
 from tests.core.world import cpu, gpu, option
 
@@ -236,6 +237,21 @@ def test_use_is_forgotten_with_a_half_life_of_a_week(world):
     assert teams(world)["a"].recent_share == pytest.approx(0.5)
     world.wait(WEEK)
     assert teams(world)["a"].recent_share == pytest.approx(0.25)
+
+
+def test_use_within_a_guarantee_does_not_count_against_a_share_of_the_rest(world):
+    add_gpus(world, H100=3)
+    world.set_quota("large", guarantee={"GPU": 16})
+    world.create(gpu(8, 8), namespace="large")
+    small = world.create(gpu(1), namespace="small")
+    world.wait(WEEK)
+    world.remove(small)
+    holder = world.create(gpu(8), namespace="holder")
+    waiting = [world.create(gpu(8), namespace=team) for team in ("small", "large")]
+    world.remove(holder)
+    assert [group.state for group in waiting] == ["PENDING", "CREATED"]
+    told = [h for step in world.decisions for h in step.holdings if h.owner is None]
+    assert told[-1] == ("large", None, {"GPU": 16 * UNIT})
 
 
 def test_teams_with_equal_pasts_take_turns(world):

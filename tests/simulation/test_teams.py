@@ -21,16 +21,16 @@ def without_limits(rooms):
 
 
 PLANTED = {
-    "limits are ignored": (Allowance, "rooms", without_limits, "passed its limit"),
-    "nothing is reclaimed": (reclaim, "borrowers", lambda _: lambda *_: iter(()), "is owed"),
-    "guarantees are evicted": (reclaim, "_level", lambda _: lambda *_: 0, "cycle|never rests"),
+    "limits are ignored": (Allowance, "rooms", without_limits, "passed its limit", 0),
+    "nothing is reclaimed": (reclaim, "borrowers", lambda _: lambda *_: iter(()), "is owed", 5),
+    "guarantees are evicted": (reclaim, "_level", lambda _: lambda *_: 0, "cycle", 2),
 }
 
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_found(bug, monkeypatch):
-    owner, name, spoil, symptom = PLANTED[bug]
+    owner, name, spoil, symptom, first_seed = PLANTED[bug]
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     with pytest.raises(AssertionError, match=symptom):
-        for seed in range(20):
+        for seed in range(first_seed, first_seed + 20):
             Lab(seed).run(spells=2)

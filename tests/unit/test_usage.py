@@ -131,6 +131,16 @@ def test_recent_use_fades_and_is_summed_by_team(books):
     assert books.ledger.recent_use(books.now) == {"a": {"GPU": pytest.approx(expected)}}
 
 
+def test_use_within_a_guarantee_is_left_out_of_recent_use_and_is_not_reported_twice(books):
+    books.hold({"GPU": 3})
+    books.hold({"GPU": 2}, owner=None)
+    books.wait(HALF_LIFE)
+    books.restart()
+    expected = UNIT * HALF_LIFE / math.log(2) / 2
+    assert books.ledger.recent_use(books.now) == {"a": {"GPU": pytest.approx(expected)}}
+    assert books.seconds() == ({"GPU": pytest.approx(3 * HALF_LIFE)}, 0)
+
+
 def test_usage_is_divided_as_asked_and_a_user_sees_only_its_own_teams_owners(books):
     books.hold({"GPU": 3, "GPU:H100": 2, "CPU": 8})
     books.hold({"GPU": 1, "GPU:H100": 1}, "b", "bea")

@@ -53,16 +53,27 @@ class Account:
 
     def held(self) -> Tally:
         """What its groups hold."""
-        return sum(self.held_by.values(), Counter())
+        held: Tally = Counter()
+        for owned in self.held_by.values():
+            _add(held, owned.items(), 1)
+        return held
+
+    def beyond_guarantee(self, used: Mapping[str, int]) -> Mapping[str, int]:
+        """The part of some use that fair share divides."""
+        return {key: max(0, units - self.guarantee.get(key, 0)) for key, units in used.items()}
+
+    def within_guarantee(self) -> dict[str, int]:
+        """The part of what its groups hold that is guaranteed to it."""
+        held = self.held()
+        return {key: min(units, held[key]) for key, units in self.guarantee.items() if held[key]}
 
     def recent(self, now: float) -> Mapping[str, float]:
-        """Unit-seconds of use, of which those of a week ago count half."""
+        """Unit-seconds of use beyond its guarantee, of which those of a week ago count half."""
         if (seconds := now - self._recent_time) > 0:
             kept = math.exp(-_DECAY * seconds)
             recent = {key: used * kept for key, used in self._recent.items()}
-            for held in self.held_by.values():
-                for key, units in held.items():
-                    recent[key] = recent.get(key, 0) + units * (1 - kept) / _DECAY
+            for key, units in self.beyond_guarantee(self.held()).items():
+                recent[key] = recent.get(key, 0) + units * (1 - kept) / _DECAY
             self._recent, self._recent_time = recent, now
         return self._recent
 
@@ -123,6 +134,8 @@ class Accounts:
         """Whether some guarantee of GPUs is for no one model."""
         self.is_outdated = False
         """Whether nodes or quotas have changed since the guarantees were worked out."""
+        self.unrecorded: dict[Account, None] = {}
+        """The teams whose use of their guarantee may have changed since it was handed over."""
 
     def of(self, namespace: str, now: float) -> Account:
         """A team's account, which is opened if it has none."""
@@ -131,11 +144,11 @@ class Accounts:
         return self.teams[namespace]
 
     def share(self, account: Account, now: float) -> tuple[float, float]:
-        """A team's largest share of any resource, over its weight: of late, and at this moment."""
+        """A team's largest share of anything beyond its guarantee, by weight: of late, and now."""
         if account.share_time != now:
             recent, present = (
                 max((used[key] / n for key, n in self._totals if key in used), default=0)
-                for used in (account.recent(now), account.committed)
+                for used in (account.recent(now), account.beyond_guarantee(account.committed))
             )
             weight, account.share_time = account.quota.weight, now
             account.share = recent * _DECAY / weight, present / weight
@@ -164,6 +177,8 @@ class Accounts:
             del account.held_by[owner]
         if self.with_quota:
             self._book_against_quota(account, group, booking, sign)
+        if account.guarantee:
+            self.unrecorded[account] = None
         if group.policy.preemptible and booking.held and not booking.leaving:
             for preemptibles in (self.preemptibles, account.preemptibles):
                 preemptibles.book(group, booking, sign)
@@ -178,7 +193,14 @@ class Accounts:
             for group in account.groups if self.with_quota else ():
                 self._book_against_quota(account, group, group.cache.booking, 1)
 
-    def share_out(self) -> None:
+    def set_guarantee(self, account: Account, guarantee: dict[str, int], now: float) -> None:
+        """Change what a team can count on, and with that what counts as its share from now on."""
+        if guarantee != account.guarantee:
+            account.recent(now)
+            account.guarantee, self.unrecorded[account] = guarantee, None
+        account.invalidate()
+
+    def share_out(self, now: float) -> None:
         """Work out the guarantees. Where they exceed the nodes, they shrink in proportion."""
         self.is_outdated = False
         self._totals = [(key, n) for key, n in self.capacity.items() if not is_model(key)]
@@ -189,8 +211,7 @@ class Accounts:
         room[GPU] = min(parts[GPU], self.capacity[GPU] - for_models)
         for account, guarantee in asked.items():
             shrunk = {key: units * room[key] // parts[key] for key, units in guarantee.items()}
-            account.guarantee = _with_total(shrunk)
-            account.invalidate()
+            self.set_guarantee(account, _with_total(shrunk), now)
         self.guaranteed, self.has_generic = Counter(_with_total(parts)), parts[GPU] > 0
         self.open = {
             key: self.capacity[key]

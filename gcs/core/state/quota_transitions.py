@@ -21,7 +21,8 @@ def set_quotas(state: ClusterState, quotas: Iterable[TeamQuota], removed: Iterab
     changed: list[Account] = []
     for namespace in removed:
         changed.append(account := accounts.of(namespace, now))
-        account.quota, account.guarantee = TeamQuota(namespace), {}
+        account.quota = TeamQuota(namespace)
+        accounts.set_guarantee(account, {}, now)
         accounts.with_quota.pop(account, None)
     for quota in quotas:
         changed.append(account := accounts.of(quota.namespace, now))
@@ -29,7 +30,7 @@ def set_quotas(state: ClusterState, quotas: Iterable[TeamQuota], removed: Iterab
     if had_any != bool(accounts.with_quota):
         changed = list(accounts.teams.values())
     accounts.rebuild(changed)
-    accounts.share_out()
+    accounts.share_out(now)
     state.rebooked[None] = True
     state.unstored_changes += 1
     for account in changed:

@@ -148,7 +148,7 @@ def team_statuses(state: ClusterState, requests: Iterable[PendingRequest]) -> li
             {key: units * count for key, units in least_charge(Candidate(0, option))}
         )
     if accounts.is_outdated and not accounts.with_quota:
-        accounts.share_out()
+        accounts.share_out(state.clock.now)
     return [
         TeamStatus(
             namespace=namespace,

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 
 from gcs.core import OwnerHolding
 from gcs.core.slicing import Budget, Sliced
-from gcs.server.engine.usage_curve import Rows, UsageCurve
-from gcs_protos.v1.usage_pb2 import UsagePoint
+from gcs.server.engine.usage_curve import Rows, UsageCurve, first_point
 
 _DAY = 86400
 _TIERS = ((35 * _DAY, _DAY), (_DAY, 3600), (3600, 300))
@@ -42,18 +41,19 @@ class UsageLedger:
                 if not held:
                     continue
                 number = self._numbers[namespace, owner] = len(self.curves)
-                origin = UsagePoint(namespace=namespace, owner=owner).SerializeToString()
+                origin = first_point(namespace, owner)
                 self.curves.append(UsageCurve([0], [origin]))
                 self._put(number, origin)
             self._store(number, self.curves[number].hold(held, now + self.clock_offset))
 
     def recent_use(self, now: float) -> dict[str, dict[str, float]]:
-        """What `Scheduler` takes by that name. What has faded to nothing is left out."""
+        """Each team's recent use beyond its guarantee. What has faded to nothing is left out."""
         teams = defaultdict[str, Counter[str]](Counter)
         for curve in self.curves:
             if max((recent := curve.recent(now + self.clock_offset)).values(), default=0) >= 1:
-                teams[curve.namespace].update(recent)
-        return {namespace: dict(used) for namespace, used in teams.items()}
+                team = teams[curve.namespace]
+                (team.subtract if curve.owner is None else team.update)(recent)
+        return {namespace: dict(+used) for namespace, used in teams.items()}
 
     def thin(self, now: float) -> Sliced[None]:
         """Have the next commits merge the points that have come of age."""

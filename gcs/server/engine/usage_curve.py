@@ -30,7 +30,8 @@ class UsageCurve:
 
     def __init__(self, seconds: Sequence[int], points: list[bytes]) -> None:
         origin = UsagePoint.FromString(points[0])
-        self.namespace, self.owner, self._keys = origin.namespace, origin.owner, origin.keys[:]
+        self.namespace, self._keys = origin.namespace, origin.keys[:]
+        self.owner = None if origin.within_guarantee else origin.owner
         self.seconds, self.points = array("q", seconds), points
         self._last = UsagePoint.FromString(points[-1])
         self._held = self._last.held[:]
@@ -44,8 +45,7 @@ class UsageCurve:
         """Note what is held from now on. Changes within one second share a point."""
         if added := [key for key in units if key not in self._keys and self._has_room_for(key)]:
             self._keys += added
-            origin = UsagePoint(namespace=self.namespace, owner=self.owner, keys=self._keys)
-            self.points[0] = origin.SerializeToString()
+            self.points[0] = first_point(self.namespace, self.owner, self._keys)
             yield 0, self.points[0]
         held: list[float] = [units.get(key, 0) for key in self._keys]
         if held == self._held:
@@ -112,6 +112,12 @@ class UsageCurve:
             return True
         # Ray's resources of this kind name a node, so there is no end to them.
         return len(self._keys) < limits.USAGE_KEYS and not key.startswith(NODE_PREFIX)
+
+
+def first_point(namespace: str, owner: str | None, keys: Sequence[str] = ()) -> bytes:
+    """The point that says whose a curve is. With no owner, it is a team's use of its guarantee."""
+    point = UsagePoint(namespace=namespace, owner=owner, keys=keys, within_guarantee=owner is None)
+    return point.SerializeToString()
 
 
 def _totals(point: UsagePoint, time: float) -> list[float]:

@@ -38,7 +38,8 @@ class UsageReport:
     def encode(self, ledger: UsageLedger, now: float) -> Sliced[list[bytes]]:
         """The records, in order."""
         self._until = min(self._until, now + ledger.clock_offset)
-        curves = [curve for curve in ledger.curves if self._namespace in ("", curve.namespace)]
+        owned = (curve for curve in ledger.curves if curve.owner is not None)
+        curves = [curve for curve in owned if self._namespace in ("", curve.namespace)]
         yield from for_each(curves * (self._since < self._until), self._add, _CURVES_PER_SLICE)
         for key, record in self._records.items():
             record.namespace, record.owner, record.model = key
@@ -47,7 +48,8 @@ class UsageReport:
     def _add(self, curve: UsageCurve) -> None:
         used, resolution = curve.used(self._since, self._until)
         namespace = curve.namespace if "namespace" in self._by else ""
-        owner = curve.owner if "owner" in self._by and self._own in (None, curve.namespace) else ""
+        is_named = "owner" in self._by and self._own in (None, curve.namespace)
+        owner = curve.owner if is_named and curve.owner else ""
         parts = {("", key): units for key, units in used.items() if not is_model(key)}
         if "model" in self._by and (gpus := parts.pop(("", GPU), 0)):
             models = {

@@ -186,7 +186,7 @@ class TeamStatus(google.protobuf.message.Message):
     namespace: builtins.str
     """The team."""
     recent_share: builtins.float
-    """Its largest share of any resource of the cluster, averaged with a half-life of a week."""
+    """Its largest share of any resource beyond its guarantee, averaged with a half-life of a week."""
     @property
     def quota(self) -> Global___Quota:
         """Absent if none is set."""

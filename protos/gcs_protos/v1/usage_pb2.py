@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gcs_protos/v1/usage.proto\x12\x06gcs.v1\"\x86\x01\n\nUsagePoint\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04span\x18\x02 \x01(\x01\x12\x0c\n\x04held\x18\x03 \x03(\x01\x12\x0e\n\x06totals\x18\x04 \x03(\x01\x12\x0e\n\x06recent\x18\x05 \x03(\x01\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0c\n\x04keys\x18\x08 \x03(\tB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gcs_protos/v1/usage.proto\x12\x06gcs.v1\"\xa0\x01\n\nUsagePoint\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04span\x18\x02 \x01(\x01\x12\x0c\n\x04held\x18\x03 \x03(\x01\x12\x0e\n\x06totals\x18\x04 \x03(\x01\x12\x0e\n\x06recent\x18\x05 \x03(\x01\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0c\n\x04keys\x18\x08 \x03(\t\x12\x18\n\x10within_guarantee\x18\t \x01(\x08\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\036gcs-placement/gen/gcs/v1;gcsv1'
   _globals['_USAGEPOINT']._serialized_start=38
-  _globals['_USAGEPOINT']._serialized_end=172
+  _globals['_USAGEPOINT']._serialized_end=198
 # @@protoc_insertion_point(module_scope)

@@ -34,6 +34,7 @@ class UsagePoint(google.protobuf.message.Message):
     NAMESPACE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
+    WITHIN_GUARANTEE_FIELD_NUMBER: builtins.int
     time: builtins.float
     """Unix seconds."""
     span: builtins.float
@@ -42,6 +43,10 @@ class UsagePoint(google.protobuf.message.Message):
     """In the first point: the team."""
     owner: builtins.str
     """In the first point: the owner."""
+    within_guarantee: builtins.bool
+    """In the first point: the points are of no owner, but of the part of the team's use that is within
+    its guarantee. Fair share leaves that out.
+    """
     @property
     def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The units that are held from then on."""
@@ -69,7 +74,8 @@ class UsagePoint(google.protobuf.message.Message):
         namespace: builtins.str = ...,
         owner: builtins.str = ...,
         keys: collections.abc.Iterable[builtins.str] | None = ...,
+        within_guarantee: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["held", b"held", "keys", b"keys", "namespace", b"namespace", "owner", b"owner", "recent", b"recent", "span", b"span", "time", b"time", "totals", b"totals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held", b"held", "keys", b"keys", "namespace", b"namespace", "owner", b"owner", "recent", b"recent", "span", b"span", "time", b"time", "totals", b"totals", "within_guarantee", b"within_guarantee"]) -> None: ...
 
 Global___UsagePoint: typing_extensions.TypeAlias = UsagePoint

@@ -1,5 +1,7 @@
 """Quotas, borrowing, reclaim and fair share."""
 
+from functools import partial
+
 import pytest
 
 from gcs.core.policy.allowance import Allowance
@@ -209,6 +211,53 @@ def test_a_team_evicts_its_own_low_work_in_order_to_reclaim_the_rest(world):
     assert placed([own, other]) == 0
 
 
+def is_at_rest(world, groups):
+    epochs = [group.epoch for group in groups]
+    world.wait(HOUR)
+    return epochs == [group.epoch for group in groups]
+
+
+def two_teams_that_want_one_node(world):
+    """Their guarantees are of any GPUs, and the A100s would meet them."""
+    add_gpus(world, H100=1, A100=2)
+    for team in "ab":
+        world.set_quota(team, guarantee={"GPU": 8})
+    return partial(world.create, preemptible=True, working=True, grace_period=30)
+
+
+def test_teams_do_not_take_turns_to_shed_low_work_and_reclaim_one_node(world):
+    create = two_teams_that_want_one_node(world)
+    low = [create(on("A100", gpu(8)), namespace=team) for team in "ab"]
+    high = [create(on("H100", gpu(8)), namespace=team, priority=1) for team in "ab"]
+    world.wait(HOUR)
+    assert is_at_rest(world, low + high)
+    assert (placed(low), placed(high)) == (2, 1)
+
+
+def test_urgent_borrowers_do_not_keep_evicting_teammates_who_then_reclaim(world):
+    create = two_teams_that_want_one_node(world)
+    both = option(gpu(8, 1), on=[{ACCELERATOR_TYPE: model} for model in ("H100", "A100")])
+    large = [create(both, namespace=team, priority=1) for team in "ab"]
+    small = [create(on("H100", gpu(8)), namespace=team) for team in "ab"]
+    world.wait(HOUR)
+    assert is_at_rest(world, large + small)
+    assert (placed(large), placed(small)) == (0, 1)
+
+
+def test_a_group_that_loses_its_node_may_evict_the_same_teammate_again(world):
+    add_gpus(world, H100=1)
+    world.set_quota("a", guarantee={"GPU": 16})
+    low = world.create(gpu(8), namespace="a", preemptible=True)
+    high = world.create(gpu(8), namespace="a", priority=1)
+    world.create(gpu(8), namespace="b", preemptible=True)
+    world.set_quota("a", limit={"GPU": 8})
+    add_gpus(world, A100=1)
+    world.set_quota("a", guarantee={"GPU": 16})
+    assert (models(high), models(low)) == (["H100"], ["A100"])
+    world.kill("H100-0")
+    assert (high.state, low.nodes) == ("CREATED", [])
+
+
 def test_work_within_its_guarantee_goes_first_and_the_rest_by_recent_use_over_weight(world):
     add_gpus(world, H100=1)
     world.set_quota("heavy", weight=10)
@@ -320,6 +369,23 @@ def test_a_reservation_holds_against_a_later_team_but_not_against_its_guarantee(
     assert (gang.state, borrower.epoch, owed.epoch) == ("PENDING", 1, 1)
     world.remove(owed)
     assert gang.state == "CREATED" and "had borrowed" in borrower.history[-1].cause
+
+
+@pytest.mark.parametrize("team", ["a", "b"])
+def test_a_stream_within_its_guarantee_cannot_keep_an_owed_gang_waiting(world, team):
+    add_gpus(world, H100=2)
+    world.set_quota("a", guarantee={"GPU": 8 if team == "b" else 16})
+    world.set_quota("b", guarantee={"GPU": 8} if team == "b" else {})
+    running, small = [], partial(world.create, gpu(1), preemptible=True)
+    for number in range(16):
+        group = small(namespace="c" if number % 4 else team)
+        running += [group] * (group.namespace == team)
+    gang = world.create(gpu(8), namespace="a")
+    for _ in range(8):
+        world.wait(HOUR)
+        world.remove(running.pop(0))
+        running.append(small(namespace=team))
+    assert gang.state == "CREATED"
 
 
 def test_a_request_above_the_maxima_is_refused_and_one_without_a_limit_gets_the_maximum(world):

@@ -4,6 +4,7 @@ import pytest
 
 from gcs.core.policy import reclaim
 from gcs.core.policy.allowance import Allowance, Bound
+from gcs.core.state.group import Group
 from tests.simulation.teams import Lab
 
 
@@ -20,17 +21,26 @@ def without_limits(rooms):
     return lambda self, bound: {} if bound is Bound.LIMIT else rooms(self, bound)
 
 
+def always(answer):
+    return lambda _: lambda *_: answer
+
+
 PLANTED = {
-    "limits are ignored": (Allowance, "rooms", without_limits, "passed its limit", 0),
-    "nothing is reclaimed": (reclaim, "borrowers", lambda _: lambda *_: iter(()), "is owed", 5),
-    "guarantees are evicted": (reclaim, "_level", lambda _: lambda *_: 0, "cycle", 2),
+    "limits are ignored": ([(Allowance, "rooms", without_limits)], "passed its limit", 0),
+    "nothing is reclaimed": ([(reclaim, "borrowers", always(()))], "is owed", 5),
+    "anybody is evicted": (
+        [(reclaim, "_level", always(0)), (Group, "must_spare", always(False))],
+        "cycle",
+        2,
+    ),
 }
 
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_found(bug, monkeypatch):
-    owner, name, spoil, symptom, first_seed = PLANTED[bug]
-    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    changes, symptom, first_seed = PLANTED[bug]
+    for owner, name, spoil in changes:
+        monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     with pytest.raises(AssertionError, match=symptom):
-        for seed in range(first_seed, first_seed + 20):
+        for seed in range(first_seed, first_seed + 10):
             Lab(seed).run(spells=2)

@@ -32,6 +32,7 @@ def commit(
     for other in (*proposal.overruled, *(victim.cache.evictor for victim in proposal.victims)):
         if other:
             transitions.cancel_move(state, other)
+    transitions.note_victims(state, group, proposal)
     if is_immediate:
         transitions.cancel_move(state, group)
         return transitions.assign(state, group, proposal)

@@ -1,6 +1,6 @@
 """Whom a waiting group's reservation keeps out, and to whom its capacity is lent."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import RELEASE, Footprint, footprints
@@ -36,16 +36,23 @@ def binding(
 
 
 def around(
-    request: PendingRequest, candidate: Candidate, binds: list[WaitReservation], widest: bool
+    request: PendingRequest,
+    candidate: Candidate,
+    binds: list[WaitReservation],
+    widest: bool,
+    closed: Collection[WaitReservation] = (),
 ) -> list[Candidate]:
-    """A candidate that keeps off some reservations; then, if it may, one that borrows from them."""
+    """A candidate that keeps off some reservations; then, if it may, one that borrows from them.
+
+    Those that are `closed` lend to others, but not to this request.
+    """
     if not binds:
         return [candidate]
     admitted = [candidate._replace(reserved=_footprints(binds))]
     # An upgrade would give up a safe place for one that it must leave again.
     may_borrow = request.group.policy.preemptible and request.kind is not RequestKind.UPGRADE
-    if may_borrow and any(reservation.readiness.lends for reservation in binds):
-        firm = [reservation for reservation in binds if not reservation.readiness.lends]
+    firm = [r for r in binds if not r.readiness.lends or r in closed] if may_borrow else binds
+    if len(firm) < len(binds):
         admitted.append(candidate._replace(reserved=_footprints(firm)))
     return admitted[-1:] if widest else admitted
 

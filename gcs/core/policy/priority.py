@@ -46,7 +46,7 @@ class PriorityPolicy(SchedulingPolicy):
         return tuple(g.loan_id for g in backfill.lenders(self._state, self, request, proposal))
 
     def may_evict_eventually(self, group: Group, victim: Group) -> bool:
-        if not victim.policy.preemptible:
+        if not victim.policy.preemptible or group.must_spare(victim):
             return False
         if (evictor := victim.cache.evictor) and not self._overrules(group, evictor):
             return False
@@ -97,7 +97,8 @@ class PriorityPolicy(SchedulingPolicy):
         yield from heapq.merge(listed, sorted(priced(others), key=Leaver.order), key=Leaver.order)
 
     def _overrules(self, group: Group, evictor: Group) -> bool:
-        return self._are_teammates(group, evictor) and self.outranks(group, evictor)
+        is_higher = self._are_teammates(group, evictor) and self.outranks(group, evictor)
+        return is_higher and not group.must_spare(evictor)
 
     def _are_teammates(self, group: Group, other: Group) -> bool:
         return True

@@ -17,7 +17,7 @@ _BORROWED, _IN_THE_WAY = 0, 2
 
 def is_borrower(accounts: Accounts, group: Group, victim: Group) -> bool:
     """Whether a victim's team would keep its guarantee without it, or the victim straddles that."""
-    if not victim.policy.preemptible or victim.cache.evictor:
+    if not victim.policy.preemptible or victim.cache.evictor or group.must_spare(victim):
         return False
     owed, account = accounts.teams[group.spec.namespace], accounts.teams[victim.spec.namespace]
     held = victim.cache.booking.held
@@ -52,7 +52,8 @@ def borrowers(state: ClusterState, group: Group) -> Iterator[Leaver]:
         a for a in state.accounts.teams.values() if a.preemptibles.by_priority and a is not owed
     ]
     for level in (_BORROWED, _IN_THE_WAY) if state.accounts.has_generic else (_BORROWED,):
-        yield from heapq.merge(*(_of_team(state, owed, a, level) for a in others), key=Leaver.order)
+        merged = heapq.merge(*(_of_team(state, owed, a, level) for a in others), key=Leaver.order)
+        yield from (leaver for leaver in merged if not group.must_spare(leaver.group))
 
 
 def borrowers_from(state: ClusterState, group: Group) -> list[Leaver]:

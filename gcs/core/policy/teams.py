@@ -92,7 +92,8 @@ class TeamPolicy(PriorityPolicy):
                 request, proposal.option_index, proposal.slots, proposal.victims
             )
             if allowance.is_covered(charge):
-                return ()
+                lenders = backfill.lenders(self._state, self, request, proposal)
+                return tuple(g.loan_id for g in lenders if self._are_teammates(request.group, g))
             request = request.as_borrower()
         return super().loans(request, proposal)
 
@@ -179,19 +180,21 @@ class TeamPolicy(PriorityPolicy):
         gone: Collection[Group] = (),
     ) -> tuple[list[Candidate], list[Candidate]]:
         """A candidate's forms that keep within the team's guarantee, and those that need not."""
-        state, borrower = self._state, request.as_borrower()
+        state, group, borrower = self._state, request.group, request.as_borrower()
         delay = state.settings.max_grace_period * evicting
         binds = backfill.outlasted(state, self, borrower, delay)
         narrowed = self._allowance(request, candidate, gone=gone, kept=binds).narrow(candidate)
-        borrowing = backfill.around(request, narrowed, binds, evicting) if narrowed else []
-        if not (request.position.claimant and self._account(request.group).guarantee):
-            return [], borrowing
-        binds = [r for r in binds if self._binds_when_owed(r, request.group)]
-        allowance = self._allowance(request, candidate, gone=gone, kept=binds)
-        narrowed = allowance.narrow(candidate) if state.reservations.waiting else narrowed
-        owed = narrowed and allowance.within_guarantee(narrowed)
-        # It borrows nothing in this form, since the end of a loan may not cut into a guarantee.
-        return backfill.around(request, owed, binds, False)[:1] if owed else [], borrowing
+        owed_forms, closed = list[Candidate](), list[WaitReservation]()
+        if request.position.claimant and self._account(group).guarantee:
+            kept = [r for r in binds if self._binds_when_owed(r, group)]
+            allowance = self._allowance(request, candidate, gone=gone, kept=kept)
+            allowed = allowance.narrow(candidate) if state.reservations.waiting else narrowed
+            if owed := allowed and allowance.within_guarantee(allowed):
+                # Another team could not end a loan to it, since that would cut into a guarantee.
+                closed = [r for r in kept if not self._are_teammates(r.group, group)]
+                owed_forms = backfill.around(request, owed, kept, False, closed)
+        borrowing = backfill.around(request, narrowed, binds, evicting, closed) if narrowed else []
+        return owed_forms, borrowing
 
     def _binds_when_owed(self, reservation: WaitReservation, group: Group) -> bool:
         """Another team's reservation holds against a guarantee only if it is within its own."""

@@ -26,6 +26,8 @@ def class_key(state: ClusterState, request: PendingRequest) -> Hashable:
     group = request.group
     if request.kind is not RequestKind.NEW or request.moving or request.reserving:
         return group
+    if group.cache.evicted:  # It may have to spare somebody whom its like could evict.
+        return group
     terms = group.policy.priority, group.policy.preemptible, group.expires_at(0)
     has_owner_limit = state.accounts.teams[group.spec.namespace].quota.owner_limit
     team = (

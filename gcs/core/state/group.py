@@ -153,6 +153,10 @@ class GroupCache:
     provisioning: ProvisioningStatus = UNREPORTED
     evictor: "Group | None" = None
     """The group whose move counts on this one leaving."""
+    reclaims: int = 0
+    """How often it has set out to evict groups of other teams."""
+    evicted: dict[str, int] | None = None
+    """Its victims since it last lost bundles to anything but eviction, with their `reclaims`."""
     unconfirmed: dict[NodeInfo, None] | None = None
     """While PREPARED, the nodes that have yet to confirm."""
     confirm_by: float = 0.0
@@ -212,6 +216,14 @@ class Group:
     def loan_id(self) -> LoanId:
         """Marks those who borrow from its reservation during this wait."""
         return self.spec.sequence, self.status.epoch
+
+    def must_spare(self, other: "Group") -> bool:
+        """Whether it has evicted another group before, which then evicted other teams to return.
+
+        Any circle of evictions has such a step, so no circle goes round twice.
+        """
+        reclaims = other.cache.reclaims
+        return (self.cache.evicted or {}).get(other.id, reclaims) < reclaims
 
     def last_assigned(self) -> list[int]:
         """The indexes of the bundles that a PREPARED group waits to have confirmed."""

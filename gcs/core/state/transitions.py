@@ -182,6 +182,7 @@ def lose(
     count = len(group.held(indexes))
     event = events.Lost(status.placement.option_index, count, fault, _names(nodes), detail)
     status.displaced |= fault in (events.Fault.DIED, events.Fault.BAD_GPU)
+    group.cache.evicted = None
     if status.phase is Phase.PREPARED and len(group.last_assigned()) == len(status.placement.slots):
         status.held_since = state.clock.now  # Nothing could run, so its time limit is not charged.
     _free(state, group, indexes)
@@ -212,6 +213,8 @@ def release(
     )
     status.notice = group.cache.still_running = None
     status.displaced = True
+    if reason in (Notice.DRAIN, Notice.PAUSE):
+        group.cache.evicted = None
     _free(state, group, indexes)
     _send(state, group, group.nodes)
     _changed(state, group, event)
@@ -246,6 +249,14 @@ def plan_move(state: ClusterState, group: Group, reason: Reason, proposal: Propo
     _rebook(state, group)
     _changed(state, group)
     return True
+
+
+def note_victims(state: ClusterState, group: Group, proposal: Proposal) -> None:
+    """Remember whose place or claim a group takes. Without quotas, priorities rule out circles."""
+    if state.accounts.with_quota and (others := proposal.victims + proposal.overruled):
+        cache = group.cache
+        cache.evicted = (cache.evicted or {}) | {other.id: other.cache.reclaims for other in others}
+        cache.reclaims += any(other.spec.namespace != group.spec.namespace for other in others)
 
 
 def cancel_move(state: ClusterState, group: Group) -> None:

@@ -116,7 +116,9 @@ class UsageCurve:
 
 def first_point(namespace: str, owner: str | None, keys: Sequence[str] = ()) -> bytes:
     """The point that says whose a curve is. With no owner, it is a team's use of its guarantee."""
-    point = UsagePoint(namespace=namespace, owner=owner, keys=keys, within_guarantee=owner is None)
+    point = UsagePoint(
+        namespace=namespace, owner=owner or "", keys=keys, within_guarantee=owner is None
+    )
     return point.SerializeToString()
 
 

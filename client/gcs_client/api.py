@@ -363,6 +363,11 @@ class Api:
         request = node_pb.EnableGpuRequest(node_id=text(node_id, "node_id"), gpu=count(gpu, "gpu"))
         return self._write(request, node_pb.EnableGpuResponse, lambda r: r.node)
 
+    def enable_node(self, node_id: str) -> Future[Node]:
+        """Forget the failures for which a node is avoided."""
+        request = node_pb.EnableNodeRequest(node_id=text(node_id, "node_id"))
+        return self._write(request, node_pb.EnableNodeResponse, lambda r: r.node)
+
     def list_demand(self) -> Future[list[GangResourceRequest]]:
         """Fetch every waiting group, in queue order."""
         request = autoscaler_pb.GetPendingGangResourceRequestsRequest()

@@ -171,6 +171,10 @@ class Client:
         """Take a withdrawn GPU back into use, by its position on its node."""
         return self.api.enable_gpu(node_id, gpu).result()
 
+    def enable_node(self, node_id: str) -> Node:
+        """Forget the failures for which a node is avoided."""
+        return self.api.enable_node(node_id).result()
+
     def pending_resource_requests(self) -> list[GangResourceRequest]:
         """Every waiting group in queue order, with all of its options."""
         return self.api.list_demand().result()

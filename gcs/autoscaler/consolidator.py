@@ -12,6 +12,7 @@ from gcs.autoscaler.planning.consolidation import dispensable
 from gcs.autoscaler.surplus import bounds
 from gcs_client import Api
 from gcs_common.model.errors import FailedPrecondition, NotFound
+from gcs_common.model.nodes import is_faulty
 from gcs_common.model.quantities import GPU
 from gcs_protos.v1.autoscaler_service_pb2 import PollClusterResponse
 from gcs_protos.v1.node_pb2 import Node
@@ -55,7 +56,7 @@ class Consolidator:
         self, view: PollClusterResponse, census: Census, needed: Collection[str], now: float
     ) -> None:
         """Drain what can be spared. Needed, cordoned and reserved nodes neither give nor take."""
-        kept = (n for n in view.nodes if n.cordoned or n.unhealthy or n.reservation_count)
+        kept = (n for n in view.nodes if n.cordoned or is_faulty(n) or n.reservation_count)
         needed = {*needed, *(node.node_id for node in kept)}
         config, nodes = self._config, {id_: node for id_, (_, node) in census.running.items()}
         self._underused_since = {

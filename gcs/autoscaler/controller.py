@@ -21,6 +21,7 @@ from gcs.autoscaler.surplus import Allocation, surplus
 from gcs_client import Client
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, GcsError, NotFound
+from gcs_common.model.nodes import is_faulty
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 
 log = structlog.get_logger()
@@ -169,10 +170,11 @@ class Autoscaler:
         """Once such a node is drained it is terminated, and whatever needs it has it replaced."""
         earlier, self._unhealthy_since = self._unhealthy_since, {}
         for instance, node in census.running.values():
-            if node.unhealthy and not node.HasField("drain_deadline"):
+            if is_faulty(node) and not node.HasField("drain_deadline"):
                 since = self._unhealthy_since[instance.id] = earlier.get(instance.id, now)
                 if now - since >= _UNHEALTHY_SECONDS:
                     cause = f"a node's health check fails ({node.health_failure})"
+                    cause = cause if node.unhealthy else f"a node is sick ({node.sickness.cause})"
                     self._fleet.failed(instance.node_type, cause, now)
                     with suppress(NotFound):
                         self._api.drain_node(node.node_id).result()

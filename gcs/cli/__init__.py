@@ -62,6 +62,7 @@ SECTIONS = {
         "drain": ("drain", "Move groups off a node, and place no more there."),
         "undrain": ("drain", "Take a drained node back into use."),
         "enable-gpu": ("drain:enable_gpu", "Take a withdrawn GPU back into use."),
+        "enable-node": ("drain:enable_node", "Take a node that is avoided back into use."),
         "env": ("env", "Print the variables with which programs reach the local daemon."),
         "quota": ("quota", "Set and show what each team is guaranteed and may hold."),
         "ray": ("ray", "Place groups on a Ray cluster."),

@@ -69,6 +69,12 @@ def enable_gpu(
         output.say(f"GPU {gpu} of {_title(record)} is in use")
 
 
+@connected
+def enable_node(client: Client, nodes: Nodes, as_json: options.Json = False) -> None:
+    """Forget the failures for which a node is avoided. This undoes no cordon or drain."""
+    _report([client.enable_node(node_id) for node_id in _live_ids(client, nodes)], as_json)
+
+
 def _live_ids(client: Client, typed: list[str]) -> list[str]:
     known = client.nodes()
     nodes = [find_node(known, name) for name in typed]
@@ -107,7 +113,7 @@ def _standing(node: Node) -> str:
         return f"{_title(node)} is dead"
     if not node.HasField("drain_deadline"):
         rest = "and holds nothing" if node.HasField("idle_since") else "and its groups stay"
-        otherwise = "unhealthy" if node.unhealthy else "in use"
+        otherwise = "unhealthy" if node.unhealthy else "avoided" if node.avoided else "in use"
         return f"{_title(node)} is " + (f"cordoned, {rest}" if node.cordoned else otherwise)
     if node.HasField("idle_since"):
         return f"{_title(node)} is drained, and holds nothing"

@@ -93,6 +93,8 @@ def state(node: Node) -> Colored:
         return Colored("DRAINED" if node.HasField("idle_since") else "DRAINING", "yellow")
     if node.unhealthy:
         return Colored("UNHEALTHY", "red")
+    if node.avoided and not node.cordoned:
+        return Colored("AVOIDED", "red")
     return Colored("CORDONED", "yellow") if node.cordoned else Colored("ALIVE", "green")
 
 
@@ -100,6 +102,14 @@ def _faults(node: Node) -> Iterator[str]:
     if node.health_failure:
         ignored = "" if node.unhealthy else " (ignored, since most nodes' do)"
         yield f"the health check fails{ignored}: {node.health_failure}"
+    if (sickness := node.sickness).count:
+        left, times = sickness.until - time.time(), text.count(sickness.count, "time")
+        if node.avoided:
+            yield f"avoided for another {text.duration(max(round(left), 1))}: {sickness.cause}"
+        elif left > 0:
+            yield f"used last, since too few nodes are like it to avoid it: {sickness.cause}"
+        else:
+            yield f"used last, since it was avoided {times} lately: {sickness.cause}"
     for position in sorted(node.withdrawn_gpus):
         yield f"GPU {position} is withdrawn: {node.withdrawn_gpus[position]}"
 

@@ -9,7 +9,7 @@
 
 from gcs.core.lifecycle.commit import commit
 from gcs.core.lifecycle.reconciler import Reconciler
-from gcs.core.placement import Candidate, Found, NoFit, Undecided
+from gcs.core.placement import Candidate, Found, NoFit, Outcome, Undecided
 from gcs.core.policy.hints import hinted
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.preemption import preempt
@@ -20,7 +20,7 @@ from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.reserver import Reserver
 from gcs.core.slicing import SEARCH_STEPS, SLICE, Budget, Runner, Sliced
 from gcs.core.state import transitions
-from gcs.core.state.candidates import candidates_to_try
+from gcs.core.state.candidates import candidates_to_try, doubted_nodes
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import PendingRequest, Proposal
 from gcs.core.views.verdicts import passed_over
@@ -129,10 +129,15 @@ class Cycle:
     ) -> Sliced[tuple[Proposal | None, list[int]]]:
         """3. The first candidate that fits free capacity, and the options that were undecided."""
         state, undecided, budget = self._state, list[int](), Budget()
+        doubted = doubted_nodes(state, request.group)
         for candidate in candidates:
             for admitted in self._policy.admit(request, candidate):
-                hint = hinted(state, request.group, admitted)
-                outcome = hint or (yield from admitted.search(state.capacity, budget=steps))
+                outcome: Outcome | None = hinted(state, request.group, admitted)
+                if doubted and not outcome:
+                    wary = admitted._replace(excluded=doubted)
+                    outcome = yield from wary.search(state.capacity, budget=steps)
+                if not isinstance(outcome, Found):
+                    outcome = yield from admitted.search(state.capacity, budget=steps)
                 if isinstance(outcome, Found):
                     return Proposal(candidate.option_index, candidate.new_slots(outcome)), undecided
                 if isinstance(outcome, Undecided):

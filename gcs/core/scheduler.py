@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from gcs.core.cycle import Cycle
+from gcs.core.lifecycle import sickness
 from gcs.core.lifecycle.reports import AutoscalerReports
 from gcs.core.lifecycle.restore import restore
 from gcs.core.policy.interface import SchedulingPolicy
@@ -186,6 +187,20 @@ class Scheduler:
             transitions.resume(self._state, group, by)
             self._cycle.reconciler.reconcile(group)
 
+    def work_failed(self, group_id: str, node_id: str) -> None:
+        """Learn that the job which owns a group failed on a node, and is to be started again."""
+        group, node = self._state.groups.get(group_id), self._state.nodes.get(node_id)
+        if group and node and node in group.nodes:
+            sickness.work_failed(self._state, group, node)
+            self._cycle.reconciler.reconcile(group)
+
+    def work_succeeded(self, group_id: str, node_ids: Iterable[str]) -> None:
+        """Learn that a job succeeded on some nodes of a group."""
+        state, group = self._state, self._state.groups.get(group_id)
+        if group and group.status.placement and (state.accusers or state.sick):
+            nodes = dict.fromkeys(filter(None, map(state.nodes.get, node_ids)))
+            sickness.work_succeeded(state, group, nodes)
+
     def set_quotas(self, quotas: Iterable[TeamQuota], removed: Iterable[str] = ()) -> None:
         """Replace the quotas of some teams, and remove those of others. This evicts nobody."""
         quota_transitions.set_quotas(self._state, quotas, removed)
@@ -249,6 +264,10 @@ class Scheduler:
         if device in record.withdrawn_gpus:
             node_transitions.set_withdrawn(self._state, node, device, "")
             self._cycle.feasibility.node_joined(node)
+
+    def enable_node(self, node_id: str) -> None:
+        """Forget the failures for which a node is avoided, or may come to be."""
+        sickness.enable(self._state, self._node(node_id))
 
     def drain(
         self,

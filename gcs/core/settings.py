@@ -17,6 +17,12 @@ class SchedulerSettings:
     node_backoff: float = _seconds(
         5.0, "Seconds that a node takes no bundles after it fails to confirm. Repeats double it."
     )
+    sick_backoff: float = _seconds(
+        60.0, "Seconds that a sick node is first avoided. Each repeat lasts four times as long."
+    )
+    restart_patience: float = _seconds(
+        30.0, "Seconds that a job which failed waits for other nodes. Repeats double it."
+    )
     loss_window: float = _seconds(
         0.25, "Seconds that a repair waits to see whether the group's other nodes die too."
     )

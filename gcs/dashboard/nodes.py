@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from gcs_common.model import labels
+from gcs_common.model.nodes import is_faulty
 from gcs_common.model.quantities import CPU, GPU
 from gcs_common.model.ray_names import IMPLICIT
 from gcs_protos.v1.node_pb2 import Node
@@ -28,7 +29,7 @@ def standing_of(node: Node) -> str:
         return "dead"
     if node.HasField("drain_deadline"):
         return "draining"
-    if node.unhealthy:
+    if is_faulty(node):
         return "unhealthy"
     if node.cordoned:
         return "cordoned"
@@ -55,6 +56,7 @@ def describe(node: Node) -> Json:
         "reservations": node.reservation_count,
         "kept": dict(sorted(node.resources_reserved.items())),
         "healthFailure": node.health_failure,
+        "avoidedBecause": node.sickness.cause if node.avoided else "",
         "withdrawn": {str(i): node.withdrawn_gpus[i] for i in sorted(node.withdrawn_gpus)},
         "cordonedBy": node.cordoned_by,
         "drainedBy": node.drained_by,

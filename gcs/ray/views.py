@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from gcs.ray.rotation import ShownGang
 from gcs_common.model.demand import PresentNodes
 from gcs_common.model.labels import SelectorTerm
+from gcs_common.model.nodes import is_faulty
 from gcs_common.model.quantities import to_amounts
 from gcs_common.model.requirements import Bundle, parse_option, total_resources
 from gcs_protos.ray import autoscaler_pb2 as pb
@@ -34,7 +35,9 @@ def node_states(view: PollClusterResponse) -> Iterator[pb.NodeState]:
             instance_id=node.instance_id,
             ray_node_type_name=node.node_type,
             # Ray has no cordon, and its autoscaler takes a drain to be final.
-            available_resources={} if node.cordoned or node.unhealthy else node.resources_available,
+            available_resources={}
+            if node.cordoned or is_faulty(node)
+            else node.resources_available,
             total_resources=node.resources_total,
             status=status,
             idle_duration_ms=int(idle * 1000),

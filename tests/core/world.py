@@ -163,6 +163,14 @@ class World(invariants.Books):
     def enable_gpu(self, node_id, position):
         self.do(self.scheduler.enable_gpu, node_id, position)
 
+    def fail(self, group, node_id=None):
+        """Have a group's job fail, with a restart left."""
+        self.do(self.scheduler.work_failed, group.id, node_id or group.nodes[0])
+
+    def succeed(self, group):
+        self.scheduler.work_succeeded(group.id, group.nodes)
+        self.remove(group)
+
     def withhold(self, node_id, **amounts):
         self.do(self.scheduler.set_external_usage, node_id, amounts)
 

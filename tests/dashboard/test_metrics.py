@@ -51,6 +51,7 @@ def test_metrics_show_withdrawn_gpus_and_idle_reservations(cluster):
     connection = Connection(client.api.target)
     with closing(Link(connection, enroll(connection).result(), NoWork())) as link:
         gpus = [{"fault": "lost"}, {"utilization": 0}, {"utilization": 0}, {"utilization": 0.5}]
+        gpus[3] |= {"memory_used": 3, "memory_total": 8}
         spec = NodeSpec(node_id="a", name="gpu-7", resources={"GPU": 4}, status={"gpus": gpus})
         link.add_nodes([spec]).result()
         assert client.placement_group([{"GPU": 3}]).wait(60)
@@ -59,6 +60,9 @@ def test_metrics_show_withdrawn_gpus_and_idle_reservations(cluster):
         "gcs_gpu_withdrawn lost 0 gpu-7": 1,
         "gcs_held_gpus idle": 2,
         "gcs_held_gpus busy": 1,
+        "gcs_gpu_utilization_ratio 3 gpu-7": 0.5,
+        "gcs_gpu_memory_used_bytes 3 gpu-7": 3,
+        "gcs_gpu_memory_bytes 3 gpu-7": 8,
     }
     assert values.items() >= expected.items()
 

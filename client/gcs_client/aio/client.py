@@ -164,6 +164,9 @@ class Client:
     async def enable_gpu(self, node_id: str, gpu: int) -> Node:
         return await wrap_future(self.api.enable_gpu(node_id, gpu))
 
+    async def enable_node(self, node_id: str) -> Node:
+        return await wrap_future(self.api.enable_node(node_id))
+
     async def pending_resource_requests(self) -> list[GangResourceRequest]:
         return await wrap_future(self.api.list_demand())
 

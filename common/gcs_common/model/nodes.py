@@ -79,9 +79,14 @@ def set_withdrawn(node: Node, position: int, cause: str) -> None:
         del node.resources_total[GPU]
 
 
+def is_faulty(node: Node) -> bool:
+    """Whether work is kept off a node because it would fail there."""
+    return node.unhealthy or node.avoided
+
+
 def is_closed(node: Node) -> bool:
     """Whether a node is to take no new bundles, even when it can be reached."""
-    return node.cordoned or node.unhealthy or node.HasField("drain_deadline")
+    return node.cordoned or is_faulty(node) or node.HasField("drain_deadline")
 
 
 def parse_hypothetical(specs: Sequence[NodeSpec]) -> list[Node]:

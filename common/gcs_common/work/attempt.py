@@ -146,6 +146,17 @@ def node_of(attempt: JobAttempt, rank: int) -> AttemptNode:
     return next(node for node in attempt.nodes if rank < node.first_rank + node.rank_count)
 
 
+def failed_node(attempt: JobAttempt) -> str:
+    """The id of the node on which an attempt failed, if that can be told."""
+    if attempt.outcome != JobAttempt.FAILED:
+        return ""
+    failed = (
+        rank for rank, status in enumerate(attempt.ranks) if status.state == RankStatus.FAILED
+    )
+    rank = next(failed, 0 if len(attempt.nodes) == 1 else None)
+    return "" if rank is None else node_of(attempt, rank).endpoint.node_id
+
+
 def rank_name(attempt: JobAttempt, rank: int) -> str:
     """A rank, for people to read."""
     return f"rank {rank} on {node_name(node_of(attempt, rank).endpoint)}"

@@ -81,7 +81,7 @@ class JobMachine:
         self._changed = self._sync = False
         self._remarks: list[Remark] = []
         self._advice: list[str] = []
-        self._cancelled_at = now
+        self._cancelled_at, self._told_restart_by = now, 0.0
         self._quick_failures, self._not_before = 0, now
         if record.attempts and not record.attempts[-1].end_time:
             self._track(resumed=True)
@@ -129,9 +129,11 @@ class JobMachine:
         record, group = self.record, self.group
         if self._end_if_unwanted():
             return
+        self._tell_of_wait()
         if (
             group.state != Record.CREATED
             or group.HasField("notice")
+            or group.restart_by
             or self._now < self._not_before
         ):
             return
@@ -159,6 +161,12 @@ class JobMachine:
             for sentence in advice if advice != self._advice else ():
                 self._say(logging.WARNING, sentence)
             self._advice = advice
+
+    def _tell_of_wait(self) -> None:
+        group, left = self.group, self.group.restart_by - self._now
+        if left >= 1 and group.restart_by != self._told_restart_by and not group.HasField("notice"):
+            self._told_restart_by = group.restart_by
+            self._say(logging.INFO, f"waiting up to {left:.0f} s for other nodes, which are busy")
 
     def _end_if_unwanted(self) -> bool:
         record, group = self.record, self.group

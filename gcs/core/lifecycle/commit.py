@@ -11,6 +11,7 @@ _REASONS = {
     RequestKind.REPAIR: Notice.OVERDUE_REPAIR,
     RequestKind.DRAIN: Notice.DRAIN,
     RequestKind.UPGRADE: Notice.UPGRADE,
+    RequestKind.RESTART: Notice.RESTART,
 }
 
 

@@ -18,6 +18,7 @@ _PRECEDENCE = (
     Notice.DRAIN,
     Notice.OVERDUE_REPAIR,
     Notice.UPGRADE,
+    Notice.RESTART,
     Notice.TIME_LIMIT,
 )
 """When reasons to stop overlap, the first decides. They share one notice and one grace period."""

@@ -2,7 +2,7 @@
 
 import math
 
-from gcs.core.lifecycle import moves
+from gcs.core.lifecycle import moves, sickness
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.requests import next_changes, request_of
@@ -39,8 +39,10 @@ class Reconciler:
             self._take_loss(group)
         if cache.unconfirmed and state.clock.now >= self._confirm_by(group):
             self._undo(group, Fault.TIMED_OUT, list(cache.unconfirmed))
+        if status.failures:
+            sickness.reconcile(state, group)
         state.dirty.pop(group, None)
-        times = []
+        times = [status.restart_by]
         may_stop = status.notice or status.move or cache.evictor or status.pause_requested
         if may_stop or state.drained or group.policy.time_limit:
             moves.advance(state, group)

@@ -21,6 +21,8 @@ class Candidate(NamedTuple):
     """Taken bundles that would be given up for this placement."""
     reserved: Sequence[Footprint] = ()
     """What is kept for others, as far as it is free."""
+    excluded: frozenset[str] = frozenset()
+    """The ids of nodes that get none of the missing bundles."""
 
     def missing(self) -> Sequence[Bundle]:
         """The bundles to be placed, in index order."""
@@ -45,6 +47,7 @@ class Candidate(NamedTuple):
             freed=[*self.own, *freed],
             empty=empty,
             reserved=self.reserved,
+            excluded=self.excluded,
             budget=budget,
         )
 

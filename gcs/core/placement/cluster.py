@@ -23,7 +23,8 @@ class Cluster:
         """The same nodes, all usable and holding nothing. It is always in sync."""
         self.packing = Packing(self.table, self.blank)
         self.cordoned: set[str] = set()
-        """The unusable nodes that a diagnosis is to call cordoned."""
+        self.avoided: set[str] = set()
+        """The unusable nodes that a diagnosis is to call by these words."""
 
     def __contains__(self, node_id: str) -> bool:
         return node_id in self.catalog.rows
@@ -66,6 +67,7 @@ class Cluster:
         """Forget a node and whatever it held."""
         row = self.catalog.rows[node_id]
         self.cordoned.discard(node_id)
+        self.avoided.discard(node_id)
         self.catalog.remove(self.blank.nodes[row])
         self._set_node(row, VACANT)
 
@@ -79,10 +81,13 @@ class Cluster:
         self.blank.sync()
         self.catalog.version += 1
 
-    def set_usable(self, node_id: str, usable: bool, *, cordoned: bool = False) -> None:
+    def set_usable(
+        self, node_id: str, usable: bool, *, cordoned: bool = False, avoided: bool = False
+    ) -> None:
         """An unusable node keeps its bundles and takes no new ones."""
         self.table.usable[self.catalog.rows[node_id]] = usable
         (self.cordoned.add if cordoned else self.cordoned.discard)(node_id)
+        (self.avoided.add if avoided else self.avoided.discard)(node_id)
 
     def free(self, node_id: str) -> Resources:
         """What is free of each of the node's resources, zeros included."""

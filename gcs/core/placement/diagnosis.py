@@ -101,10 +101,12 @@ class _Diagnoser:
             some = self._cluster.blank.free(name) > 0
             suitable = " suitable" if name in self._cluster.catalog.resources else ""
             yield f"has no {name}", some, f"no{suitable} node has any {name}"
-        uncordoned = np.ones_like(self._table.usable)
-        uncordoned[[self._cluster.catalog.rows[id_] for id_ in self._cluster.cordoned]] = False
-        yield "cordoned", uncordoned | self._table.usable, "every suitable node is cordoned"
-        other = " that is not cordoned" if self._cluster.cordoned else ""
+        other, cluster = "", self._cluster
+        for cause, node_ids in (("cordoned", cluster.cordoned), ("avoided", cluster.avoided)):
+            rest = np.ones_like(self._table.usable)
+            rest[[cluster.catalog.rows[id_] for id_ in node_ids]] = False
+            yield cause, rest | self._table.usable, f"every suitable node{other} is {cause}"
+            other += f" {'or' if other else 'that is not'} {cause}" if node_ids else ""
         away = "unreachable or draining"
         yield away, self._table.usable, f"every suitable node{other} is unhealthy, {away}"
         yield "reserved", problem.allowed, "every suitable node is reserved for a waiting group"

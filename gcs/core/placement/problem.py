@@ -1,6 +1,6 @@
 """The input of one search: the bundles to place, and its own view of the nodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -85,6 +85,12 @@ class Problem:
             self._forked = True
             self.allowed = self.allowed.copy()
             self.table = self.table.fork(total_resources(self.counts()))
+
+    def exclude(self, rows: Mapping[str, int], node_ids: Collection[str]) -> None:
+        """Allow no bundle on some nodes."""
+        if node_ids:
+            size, self.allowed = len(self.allowed), self.allowed.copy()
+            self.allowed[[row for id_ in node_ids if (row := rows.get(id_, size)) < size]] = False
 
     def domain_of(self, depth: int) -> tuple[Ints, int]:
         """Each row's domain at a depth, and the number of such domains."""

@@ -1,6 +1,6 @@
 """Finds a placement for one option, in slices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
@@ -47,6 +47,7 @@ def search(
     freed: Iterable[tuple[Bundle, Slot]] = (),
     empty: bool = False,
     reserved: Sequence[Footprint] = (),
+    excluded: Collection[str] = (),
     budget: int = DEFAULT_BUDGET,
 ) -> Search:
     """Look for a placement, yielding every few milliseconds of work. An ordinary one never yields.
@@ -58,17 +59,20 @@ def search(
     freed: taken bundles to count as free.
     empty: count every node as usable and as holding nothing but `fixed`.
     reserved: what is kept for others, as far as it is free.
+    excluded: the ids of nodes that get none of the bundles.
     budget: the steps, of a few microseconds, after which a hard case is `Undecided`.
     """
     fixed = tuple(fixed)
     if POOL not in cluster.catalog.labels:
         problem = yield from build_problem(cluster, option, fixed, freed, empty, reserved, budget)
+        problem.exclude(cluster.catalog.rows, excluded)
         return (yield from _solve(problem))
     outcome: Outcome = NoFit()
     freed = list(freed)
     for pool in cluster.catalog.pools(slot.node_id for slot in fixed if slot):
         problem = yield from build_problem(cluster, option, fixed, freed, empty, reserved, budget)
         problem.allowed = problem.allowed & cluster.catalog.in_pool(pool)[: len(problem.allowed)]
+        problem.exclude(cluster.catalog.rows, excluded)
         match (yield from _solve(problem)):
             case Found() as found:
                 return found

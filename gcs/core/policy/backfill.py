@@ -50,7 +50,7 @@ def around(
         return [candidate]
     admitted = [candidate._replace(reserved=_footprints(binds))]
     # An upgrade would give up a safe place for one that it must leave again.
-    may_borrow = request.group.policy.preemptible and request.kind is not RequestKind.UPGRADE
+    may_borrow = request.group.policy.preemptible and not request.is_optional
     firm = [r for r in binds if not r.readiness.lends or r in closed] if may_borrow else binds
     if len(firm) < len(binds):
         admitted.append(candidate._replace(reserved=_footprints(firm)))

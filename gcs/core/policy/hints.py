@@ -36,7 +36,7 @@ def _check(
     reserved = {footprint.node_id for footprint in candidate.reserved}
     for index, entry in zip(wanted, entries, strict=True):
         node = state.nodes.get(entry.node_id) or state.instances.get(entry.instance_id)
-        if node is None or node.id in reserved:
+        if node is None or node.id in reserved or node.id in candidate.excluded:
             return None
         gpus = len(state.capacity.free_devices(node.id))
         needed = -(-amount(option.bundles[index], GPU) // UNIT)

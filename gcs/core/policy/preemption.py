@@ -8,7 +8,7 @@ from gcs.core.policy.departures import Departures, cheapest_departures
 from gcs.core.policy.interface import Eviction, SchedulingPolicy
 from gcs.core.slicing import Sliced
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
+from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal
 
 
 def is_rival(policy: SchedulingPolicy, request: PendingRequest, other: Group) -> bool:
@@ -28,7 +28,7 @@ def preempt(
 ) -> Sliced[Proposal | NoFit | Undecided]:
     """Find a candidate that would fit if others, who may be made to, left."""
     group = request.group
-    if request.moving or request.kind is RequestKind.UPGRADE or state.returning:
+    if request.moving or request.is_optional or state.returning:
         return NoFit()
     evictions: Iterable[Eviction] = ()
     if policy.may_evict_any(group):

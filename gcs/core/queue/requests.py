@@ -28,7 +28,7 @@ def request_of(
         kind, allowed, ready = RequestKind.NEW, allowed_options(group, now), True
         if move:
             allowed = tuple(index for index in allowed if index <= move.proposal.option_index)
-    elif move and move.reason in (Notice.UPGRADE, Notice.DRAIN):
+    elif move and move.reason in (Notice.UPGRADE, Notice.DRAIN, Notice.RESTART):
         return None
     elif placement.missing:
         kind, fixed = RequestKind.REPAIR, tuple(placement.slots)
@@ -37,6 +37,9 @@ def request_of(
     elif drained := state.drained_nodes(group):
         kind, allowed, ready = RequestKind.DRAIN, allowed_options(group, now), True
         fixed = _without(placement, drained) if group.divisible else ()
+    elif status.restart_by and not status.notice:
+        kind, allowed, ready = RequestKind.RESTART, restart_options(group, now), True
+        fixed = _without(placement, state.failed_nodes(group)) if group.divisible else ()
     elif group.policy.upgrade and placement.option_index and not status.notice:
         kind, ready = RequestKind.UPGRADE, now >= state.upgrade_time(group)
         allowed = tuple(i for i in allowed_options(group, now) if i < placement.option_index)
@@ -66,6 +69,13 @@ def allowed_options(group: Group, now: float) -> tuple[int, ...]:
     if count == 1:
         return (0,)
     return (0, *[index for index in range(1, count) if allowed_at(group, index) <= now])
+
+
+def restart_options(group: Group, now: float) -> tuple[int, ...]:
+    """One failure is no reason to take a worse option, but a second on the same node is."""
+    failure, allowed = group.status.failures[-1], allowed_options(group, now)
+    worst = len(group.options) if failure.repeats else failure.option_index
+    return tuple(sorted({failure.option_index, *(index for index in allowed if index <= worst)}))
 
 
 def allowed_at(group: Group, index: int) -> float:

@@ -12,7 +12,7 @@ from gcs.core.state import transitions
 from gcs.core.state.booking import least_charge
 from gcs.core.state.candidates import candidates_of, could_use
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, PendingRequest, RequestKind, ReservedSlots
+from gcs.core.state.group import Group, PendingRequest, ReservedSlots
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.reservations import Readiness, WaitReservation
 
@@ -20,8 +20,8 @@ _SHAPES_COMPARED = 4
 
 
 def may_reserve(request: PendingRequest) -> bool:
-    """An upgrade is not starving, and a planned move has its capacity already."""
-    return request.kind is not RequestKind.UPGRADE and not request.moving
+    """A group that can do without is not starving, and a planned move has its capacity already."""
+    return not request.is_optional and not request.moving
 
 
 class ReservationTracker:

@@ -19,6 +19,8 @@ def candidates_of(state: ClusterState, request: PendingRequest) -> list[Candidat
         candidates.insert(
             0, Candidate(placement.option_index, placement.option, request.fixed, own)
         )
+    if request.kind is RequestKind.RESTART:
+        return [candidate._replace(excluded=group.failed_on) for candidate in candidates]
     return candidates
 
 
@@ -30,6 +32,13 @@ def candidates_to_try(state: ClusterState, request: PendingRequest) -> list[Cand
     candidates = candidates_of(state, request)
     # After a restart, the nodes for a better option may be just about to return.
     return candidates[:1] if state.returning else candidates
+
+
+def doubted_nodes(state: ClusterState, group: Group) -> frozenset[str]:
+    """The ids of the nodes that a group takes only if its option fits no others."""
+    if not (state.sick or group.status.failures):
+        return frozenset()
+    return group.failed_on.union(node.id for node in state.sick)
 
 
 def whole_options(state: ClusterState, group: Group, indexes: Iterable[int]) -> list[Candidate]:

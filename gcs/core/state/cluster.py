@@ -1,7 +1,7 @@
 """All that the scheduler knows, and what it has yet to act on or hand over."""
 
 import math
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -71,6 +71,12 @@ class ClusterState:
         """The nodes whose health checks fail."""
         self.trusts_checks = True
         """False while so many fail that the checks themselves are in doubt."""
+        self.kinds = Counter[str]()
+        """How many live nodes there are of each kind."""
+        self.sick: dict[NodeInfo, None] = {}
+        """The nodes that are avoided, or were lately."""
+        self.accusers: dict[str, dict[Group, None]] = {}
+        """By node id, the groups that have a failure there which is not cleared."""
         self.returning: set[NodeInfo] = set()
         """Restored nodes that are expected to attach again in a moment."""
 
@@ -119,6 +125,11 @@ class ClusterState:
     def drained_nodes(self, group: Group) -> list[NodeInfo]:
         """The nodes that a group has to leave."""
         return [node for node in group.nodes if node in self.drained] if self.drained else []
+
+    def failed_nodes(self, group: Group) -> list[NodeInfo]:
+        """The nodes that a group is on although its job has failed there."""
+        nodes = (self.nodes.get(failure.node_id) for failure in group.status.failures)
+        return [node for node in nodes if node and node in group.nodes]
 
     def drain_deadline(self, group: Group) -> float | None:
         """When a group has to have left its drained nodes, if it is on any."""

@@ -72,7 +72,8 @@ class Released(NamedTuple):
     reason: Notice.Reason.ValueType
     evictor: GroupSpec | None
     claim: Claim
-    drained: list[NodeName]
+    nodes: list[NodeName]
+    """Those that were drained, or on which its job had failed."""
     drained_by: str
 
 

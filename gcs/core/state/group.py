@@ -46,6 +46,16 @@ class ReservedSlots(NamedTuple):
     progress_time: float
 
 
+class WorkFailure(NamedTuple):
+    """That a group's job failed on a node; see `gcs.v1.WorkFailure`."""
+
+    node_id: str
+    option_index: int
+    time: float
+    repeats: int
+    cleared: bool = False
+
+
 class Leaver(NamedTuple):
     """A group that could make room by leaving, and the price of that."""
 
@@ -77,6 +87,7 @@ class RequestKind(Enum):
     REPAIR = auto()
     DRAIN = auto()
     UPGRADE = auto()
+    RESTART = auto()
 
 
 class PendingRequest(NamedTuple):
@@ -102,6 +113,11 @@ class PendingRequest(NamedTuple):
     def overdue(self) -> bool:
         """Whether this is a repair that has run out of time."""
         return self.kind is RequestKind.REPAIR and bool(self.allowed)
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the group can do without, and so takes only what is free."""
+        return self.kind in (RequestKind.UPGRADE, RequestKind.RESTART)
 
     def as_borrower(self) -> "PendingRequest":
         """The request as it stands in the order for what is beyond its team's guarantee."""
@@ -136,6 +152,8 @@ class GroupStatus:
     lapse_time: float = 0.0
     held_seconds: float = 0.0
     held_since: float = 0.0
+    failures: tuple[WorkFailure, ...] = ()
+    restart_by: float = 0.0
 
     @property
     def starving_since(self) -> float:
@@ -195,6 +213,11 @@ class Group:
     def divisible(self) -> bool:
         """Whether its policy and its nodes let it keep some bundles while it loses others."""
         return self.policy.repair_timeout > 0 and not any(n.record.whole_loss for n in self.nodes)
+
+    @property
+    def failed_on(self) -> frozenset[str]:
+        """The ids of the nodes on which its job has failed."""
+        return frozenset(failure.node_id for failure in self.status.failures)
 
     def held(self, indexes: Collection[int] | None = None) -> Held:
         """The bundles that it has now, among `indexes` or all."""

@@ -2,8 +2,8 @@
 
 from gcs_common.model import limits
 from gcs_common.model.labels import ACCELERATOR_TYPE
-from gcs_common.model.nodes import is_closed
-from gcs_common.model.quantities import parse_resources
+from gcs_common.model.nodes import gpu_count, is_closed, is_faulty
+from gcs_common.model.quantities import GPU, parse_resources
 from gcs_common.model.quotas import MODEL_PREFIX
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
 from gcs_protos.v1.node_pb2 import Node
@@ -26,6 +26,9 @@ class NodeInfo:
         model = self.labels.get(ACCELERATOR_TYPE)
         self.model_key = model and MODEL_PREFIX + model
         """The key of a quota to which its GPUs are charged, if it names their model."""
+        self.kind = self.model_key or GPU * bool(gpu_count(record))
+        """Work can be expected to do as well on one node of a kind as on another."""
+        self.name = record.name or record.hostname or self.id[:8]
         self.reachable = reachable
         self.backed_off = False
         self.failures = 0
@@ -42,8 +45,13 @@ class NodeInfo:
         return self.record.HasField("drain_deadline")
 
     @property
+    def is_faulty(self) -> bool:
+        """Whether work is kept off it because it would fail there."""
+        return is_faulty(self.record)
+
+    @property
     def closed(self) -> bool:
-        """Whether someone, or its health check, has asked that it take no new bundles."""
+        """Whether it takes no new bundles, at someone's request or because it is faulty."""
         return is_closed(self.record)
 
     @property

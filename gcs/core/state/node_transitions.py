@@ -1,5 +1,6 @@
 """Every change to a node. Each saves the node, and requeues the groups that it concerns."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -7,17 +8,19 @@ from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.node import NodeInfo, total_of
 from gcs_common.model import nodes
-from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.node_pb2 import Node, Sickness
 
 _BACKOFF_DOUBLINGS = 5
 _FEW_FAILING = 2
 """So many failing health checks are believed even if they are most of a small cluster's."""
+_FORGOTTEN_AFTER = 86400.0
 
 
 def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInfo:
     """Count a node's capacity. A restored one is unreachable until its agent returns."""
     node = state.nodes[record.node_id] = NodeInfo(record, state.clock.now, reachable=not restored)
     state.residents[node] = {}
+    state.kinds[node.kind] += 1
     state.accounts.count_node(node, 1)
     if record.instance_id:
         state.instances[record.instance_id] = node
@@ -34,6 +37,8 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
         state.failing[node] = None
         if restored:
             state.trusts_checks = record.unhealthy
+    if record.sickness.count:
+        _track_sickness(state, node)
     if not restored:
         _save(state, node)
         _judge_health(state, node)
@@ -65,6 +70,8 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     _stop_expecting(state, node)
     state.offer([node])
     state.failing.pop(node, None)
+    state.kinds[node.kind] -= 1
+    _track_sickness(state, node)
     _judge_health(state)
 
 
@@ -104,6 +111,18 @@ def set_health(state: ClusterState, node: NodeInfo, failure: str) -> None:
             state.failing[node] = None
         _save(state, node)
         _judge_health(state, node)
+
+
+def set_sickness(state: ClusterState, node: NodeInfo, sickness: Sickness) -> None:
+    """Replace what has been learned of a node. Its groups stay in any case."""
+    node.record.ClearField("sickness")
+    if sickness.count:
+        node.record.sickness.CopyFrom(sickness)
+    elif node.record.avoided:
+        _set_avoided(state, node, False)
+    _track_sickness(state, node)
+    _save(state, node)
+    _judge_sickness(state)
 
 
 def call_off_plans(state: ClusterState, node: NodeInfo) -> None:
@@ -213,12 +232,56 @@ def _judge_health(state: ClusterState, *changed: NodeInfo) -> None:
             _cancel_moves_to(state, node)
             _update_usability(state, node)
             _save(state, node)
+    _judge_sickness(state)
+
+
+def _judge_sickness(state: ClusterState) -> None:
+    """Avoid the sickest: a quarter of a kind of node, and with the unhealthy no more than half."""
+    if not state.sick:
+        return
+    unhealthy = Counter(node.kind for node in state.failing if node.record.unhealthy)
+    avoided = Counter[str]()
+    for node in sorted(state.sick, key=lambda n: (-n.record.sickness.count, not n.record.avoided)):
+        alike = state.kinds[node.kind]
+        room = min(max(1, alike // 4), alike // 2 - unhealthy[node.kind]) - avoided[node.kind]
+        is_avoided = room > 0 and state.clock.now < node.record.sickness.until
+        avoided[node.kind] += is_avoided
+        if is_avoided != node.record.avoided:
+            _set_avoided(state, node, is_avoided)
+
+
+def _set_avoided(state: ClusterState, node: NodeInfo, avoided: bool) -> None:
+    node.record.avoided = avoided
+    _cancel_moves_to(state, node)
+    _update_usability(state, node)
+    _save(state, node)
+
+
+def _track_sickness(state: ClusterState, node: NodeInfo) -> None:
+    key, sickness = (node, "sickness"), node.record.sickness
+    if node.alive and sickness.count:
+        state.sick[node] = None
+        is_due = state.clock.now < sickness.until or node.record.avoided
+        when = sickness.until + (0 if is_due else _FORGOTTEN_AFTER)
+        state.clock.set(key, when, lambda _: _outgrow_sickness(state, node))
+    else:
+        state.sick.pop(node, None)
+        state.clock.cancel(key)
+
+
+def _outgrow_sickness(state: ClusterState, node: NodeInfo) -> None:
+    if state.clock.now >= node.record.sickness.until + _FORGOTTEN_AFTER:
+        set_sickness(state, node, Sickness())
+    else:
+        _judge_sickness(state)
+        _track_sickness(state, node)
 
 
 def _update_usability(state: ClusterState, node: NodeInfo) -> None:
     state.unstored_changes += 1
     state.usability_changes += 1
-    state.capacity.set_usable(node.id, node.usable, cordoned=node.record.cordoned)
+    cordoned, avoided = node.record.cordoned, node.record.avoided
+    state.capacity.set_usable(node.id, node.usable, cordoned=cordoned, avoided=avoided)
     (state.drained.add if node.drained else state.drained.discard)(node)
     if node.reachable or state.reservations.waiting_on(node):
         state.offer([node])

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from gcs.core.placement import Slot
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.group import Group, GroupStatus, Move
+from gcs.core.state.group import Group, GroupStatus, Move, WorkFailure
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import GroupPlacement, LoanId
 from gcs.core.state.spec import GroupSpec, Phase
@@ -34,6 +34,7 @@ _SHARED = (
 )
 """The fields of a status in which the groups of one batch are likely to agree."""
 _shared_of = attrgetter(*_SHARED)
+_failure_of = attrgetter(*WorkFailure._fields)
 
 
 def encode_group(group: Group) -> bytes:
@@ -71,6 +72,11 @@ def encode_group(group: Group) -> bytes:
             lapse_time=status.lapse_time,
         )
         parts.append(waits.SerializeToString())
+    if status.failures:
+        failures = Record(restart_by=status.restart_by)
+        for failure in status.failures:
+            failures.failures.add(**failure._asdict())
+        parts.append(failures.SerializeToString())
     return b"".join([*parts, group.history])
 
 
@@ -102,6 +108,8 @@ def decode_group(record: Record) -> Group:
         lapse_time=record.lapse_time,
         held_seconds=record.held_seconds,
         held_since=record.held_since or record.place_time,  # Version 0.1.0 did not store it.
+        failures=tuple(WorkFailure(*_failure_of(failure)) for failure in record.failures),
+        restart_by=record.restart_by,
     )
     group = Group(spec, status)
     history = Record(history=record.history, forgotten_events=record.forgotten_events)

@@ -17,7 +17,15 @@ from gcs.core.slicing import for_each
 from gcs.core.state import events, records
 from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge, minus, plus
 from gcs.core.state.cluster import ArrayUpgrades, ClusterState
-from gcs.core.state.group import Group, GroupStatus, Move, Proposal, Reason, ReservedSlots
+from gcs.core.state.group import (
+    Group,
+    GroupStatus,
+    Move,
+    Proposal,
+    Reason,
+    ReservedSlots,
+    WorkFailure,
+)
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import GroupPlacement
 from gcs.core.state.reservations import Reservation, WaitReservation, shortfall
@@ -44,6 +52,7 @@ def create(state: ClusterState, spec: GroupSpec) -> None:
 def register(state: ClusterState, group: Group) -> None:
     """List a new or restored group among the live ones."""
     state.groups[group.id] = group
+    _index_accusations(state, group)
     account = state.accounts.of(group.spec.namespace, state.clock.now)
     account.groups[group] = None
     account.spec_bytes += len(group.spec.requirements.encoded)
@@ -200,16 +209,18 @@ def release(
     state: ClusterState, group: Group, indexes: Collection[int] | None, reason: Reason
 ) -> None:
     """Take bundles from a group whose work has stopped. The rest are no longer under notice."""
-    status, evictor, drained = group.status, group.cache.evictor, state.drained_nodes(group)
+    status, evictor, left = group.status, group.cache.evictor, state.drained_nodes(group)
     assert status.placement
+    if reason == Notice.RESTART:
+        left, status.restart_by = state.failed_nodes(group), 0
     event = events.Released(
         status.placement.option_index,
         len(group.held(indexes)),
         reason,
         evictor.spec if evictor else None,
         _claim_of(state, evictor, status.placement),
-        _names(drained),
-        drained[0].record.drained_by if drained else "",
+        _names(left),
+        left[0].record.drained_by if left else "",
     )
     status.notice = group.cache.still_running = None
     status.displaced = True
@@ -218,6 +229,27 @@ def release(
     _free(state, group, indexes)
     _send(state, group, group.nodes)
     _changed(state, group, event)
+
+
+# Failures of its job
+
+
+def set_failures(state: ClusterState, group: Group, failures: tuple[WorkFailure, ...]) -> None:
+    """Replace the record of where a group's job has failed."""
+    for failure in group.status.failures:
+        if not failure.cleared:
+            del state.accusers[failure.node_id][group]
+            if not state.accusers[failure.node_id]:
+                del state.accusers[failure.node_id]
+    group.status.failures = failures
+    _index_accusations(state, group)
+    _changed(state, group)
+
+
+def await_other_nodes(state: ClusterState, group: Group, until: float) -> None:
+    """Have a group look for nodes on which its job has not failed, or with 0 stop looking."""
+    group.status.restart_by = until
+    _changed(state, group)
 
 
 # Planned moves
@@ -389,6 +421,8 @@ def renew_notice(state: ClusterState, group: Group, stored: Notice) -> None:
 def rewind(state: ClusterState, group: Group) -> None:
     """On a clock that is behind the last daemon's, a wait that begins in the future begins now."""
     status, placement, now = group.status, group.status.placement, state.clock.now
+    if status.restart_by and status.failures[-1].time > now:
+        await_other_nodes(state, group, 0)
     next_upgrade_time = now + _cooldown(state, status.recent_upgrades)
     placed = placement.time if placement else 0
     times = status.waiting_since, status.patient_since, status.held_since, status.lapse_time, placed
@@ -411,6 +445,12 @@ def save(state: ClusterState, group: Group) -> list[events.Event]:
 def _changed(state: ClusterState, group: Group, *emitted: events.Event) -> None:
     save(state, group).extend(emitted)
     state.dirty[group] = None
+
+
+def _index_accusations(state: ClusterState, group: Group) -> None:
+    for failure in group.status.failures:
+        if not failure.cleared:
+            state.accusers.setdefault(failure.node_id, {})[group] = None
 
 
 def _reservation_changed(state: ClusterState, group: Group) -> None:

@@ -26,6 +26,8 @@ class DemandView:
         """A serialized `GangResourceRequest` for each."""
         encoded, purchases = [], Purchases(self._state) if self._state.accounts.with_quota else None
         for pending in requests:
+            if pending.kind is RequestKind.RESTART:
+                continue  # It will have started again long before a machine could be launched.
             cache, infeasible = pending.group.cache, pending.group.status.infeasible
             cache.encoded_demand = cache.encoded_demand or self._encode_lasting(pending)
             request, options, since, allowed = cache.encoded_demand

@@ -12,7 +12,7 @@ from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.requests import allowed_at, overdue_at
 from gcs.core.queue.tracker import may_reserve
 from gcs.core.slicing import SLICE, UNFINISHED, Budget
-from gcs.core.state.candidates import whole_options
+from gcs.core.state.candidates import could_use, whole_options
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
 from gcs.core.state.node import NodeInfo
@@ -41,6 +41,7 @@ _STOPPING = {
     Notice.OVERDUE_REPAIR: "to move as a whole, since its repair is overdue",
     Notice.PAUSE: "because it is being paused",
     Notice.TIME_LIMIT: "because its time limit is ending",
+    Notice.RESTART: "to start again on other nodes",
 }
 
 
@@ -68,6 +69,7 @@ class Explainer:
     def explain(self) -> Explanation:
         """Explain a live group."""
         sentences = [self._summarize(), *self._describe_move(), *self._describe_wait()]
+        sentences += self._describe_avoided()
         if self._group.policy.time_limit:
             left = _duration(self._group.expires_at(self._now) - self._now)
             sentences.append(f"It has {left} of its time limit left.")
@@ -107,7 +109,11 @@ class Explainer:
             first = min(later, key=lambda option: option.allowed_in)
             wait, option = _duration(first.allowed_in), self._name(first.option_index)
             return [f"It would hold out for {wait}, and then take {option} if that still fits."]
-        return [f"It would wait: {self._why_waiting()}.", *self._describe_wait()]
+        return [
+            f"It would wait: {self._why_waiting()}.",
+            *self._describe_wait(),
+            *self._describe_avoided(),
+        ]
 
     def _tell_place(self) -> None:
         told, namespace = self._told, self._group.spec.namespace
@@ -218,6 +224,10 @@ class Explainer:
         elif (deadline := self._state.drain_deadline(group)) is not None:
             left = _duration(deadline - self._now)
             sentences.append(f"It has {left} to leave a drained node, and nowhere to go yet.")
+        elif self._request.kind is RequestKind.RESTART:
+            nodes = ", ".join(node.name for node in self._state.failed_nodes(group))
+            left = _duration(status.restart_by - self._now)
+            sentences.append(f"Its job failed on {nodes}, and waits up to {left} for other nodes.")
         elif self._request.kind is RequestKind.UPGRADE:
             wait, when = self._state.upgrade_time(group) - self._now, ""
             if wait == math.inf:
@@ -246,6 +256,16 @@ class Explainer:
         if lapses := group.status.lapsed_reservations:
             sentences.append(f"It is stuck: {_count(lapses, 'reservation')} made no progress.")
         return sentences
+
+    def _describe_avoided(self) -> list[str]:
+        state, request = self._state, self._group.cache.request
+        avoided = (node for node in state.sick if node.record.avoided)
+        useful = (node for node in avoided if request and could_use(state, request, [node]))
+        return [
+            f"The node {node.name} is avoided for another "
+            f"{_duration(node.record.sickness.until - self._now)}: {node.record.sickness.cause}."
+            for node in islice(useful, _NAMED)
+        ]
 
     def _may_forecast(self) -> bool:
         fits = any(self._told.options[i].verdict == _FITS_NOW for i in self._request.allowed)

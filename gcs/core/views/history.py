@@ -84,9 +84,11 @@ def _why_assigned(group: GroupSpec, event: events.Assigned) -> str:
 
 
 def _why_released(group: GroupSpec, event: events.Released) -> str:
-    if event.reason == Notice.DRAIN and event.drained:
+    if event.reason == Notice.RESTART and event.nodes:
+        return f"its job had failed on {_nodes(event.nodes)}"
+    if event.reason == Notice.DRAIN and event.nodes:
         by = event.drained_by and f" by {event.drained_by}"
-        return f"{_nodes(event.drained)} {'was' if len(event.drained) == 1 else 'were'} drained{by}"
+        return f"{_nodes(event.nodes)} {'was' if len(event.nodes) == 1 else 'were'} drained{by}"
     if event.reason == Notice.EVICTION and event.evictor:
         team, evictor = event.evictor.namespace, _name(event.evictor, group)
         if event.claim is events.Claim.GUARANTEE and team != group.namespace:

@@ -8,7 +8,7 @@ from gcs.core.state.group import Group, RequestKind
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import Phase
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT
-from gcs_protos.v1.node_pb2 import Node
+from gcs_protos.v1.node_pb2 import GpuStatus, Node
 
 _PER_SLICE = 2000
 
@@ -23,14 +23,19 @@ class Statistics:
         self.infeasible = 0
         self.longest_wait = 0.0
         self.nodes = dict.fromkeys(
-            ("usable", "draining", "cordoned", "unhealthy", "unreachable", "backed_off"), 0
+            ("usable", "draining", "cordoned", "unhealthy", "avoided", "unreachable", "backed_off"),
+            0,
         )
         self.total = dict.fromkeys((CPU, GPU, MEMORY), 0)
         self.free = dict.fromkeys(self.total, 0)
         self.withdrawn_gpus: list[tuple[str, int, str]] = []
         """The node, position and cause of each."""
+        self.sick_nodes: dict[str, int] = {}
+        """By name, how often each has been avoided lately."""
         self.held_gpus = {"busy": 0, "idle": 0}
         """Those that hold a bundle, and whose use is measured."""
+        self.measured_gpus: dict[tuple[str, int], GpuStatus] = {}
+        """By the node's name and the position."""
         self.stranded_gpus = dict.fromkeys(("fragment", "no_cpu_or_memory", "unusable_node"), 0)
 
 
@@ -59,7 +64,8 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
         _count_gpus(counts, node.record, devices)
         if not node.usable:
             impaired = "backed_off" if node.reachable else "unreachable"
-            closed = "cordoned" if node.record.cordoned else "unhealthy"
+            closed = "unhealthy" if node.record.unhealthy else "avoided"
+            closed = "cordoned" if node.record.cordoned else closed
             closed = "draining" if node.drained else closed
             counts.nodes[closed if node.closed else impaired] += 1
             counts.stranded_gpus["unusable_node"] += sum(devices)
@@ -72,6 +78,7 @@ def take_statistics(state: ClusterState, now: float) -> Sliced[Statistics]:
 
     yield from for_each(list(state.groups.values()), count_group, _PER_SLICE)
     yield
+    counts.sick_nodes = {node.name: node.record.sickness.count for node in state.sick}
     yield from for_each(list(state.nodes.values()), count_node, _PER_SLICE)
     return counts
 
@@ -80,5 +87,6 @@ def _count_gpus(counts: Statistics, node: Node, free: tuple[int, ...]) -> None:
     withdrawn = node.withdrawn_gpus
     counts.withdrawn_gpus += [(node.name or node.node_id, i, withdrawn[i]) for i in withdrawn]
     for position, gpu in enumerate(node.gpus):
+        counts.measured_gpus[node.name or node.node_id, position] = gpu
         if free[position] < UNIT and position not in withdrawn and gpu.HasField("utilization"):
             counts.held_gpus["busy" if gpu.utilization else "idle"] += 1

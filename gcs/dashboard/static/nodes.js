@@ -151,6 +151,7 @@ export function node(data) {
       "Waited for by": node.reservations > 0 && count(node.reservations, "group"),
       "Kept free for them": resources(node.kept),
       "Health check": node.healthFailure,
+      "Avoided because": node.avoidedBecause,
       "Cordoned by": node.cordonedBy,
       "Drained by": node.drainedBy,
       "Groups leave by": node.drainDeadline && moment(node.drainDeadline),

@@ -47,6 +47,7 @@ _METHODS: dict[str, dict[str, Set[Role]]] = {
         "CordonNode": _NODES | _AUTOSCALERS,
         "UncordonNode": _NODES | _AUTOSCALERS,
         "EnableGpu": _ADMIN,
+        "EnableNode": _ADMIN,
     },
     "gcs.v1.AutoscalerService": {
         "GetPendingGangResourceRequests": _READERS | _BRIDGES,

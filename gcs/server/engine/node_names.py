@@ -10,6 +10,7 @@ from gcs_protos.v1.node_pb2 import GpuStatus, Node
 DRAIN: Final = ("drain_deadline", "drain_time", "drained_by")
 CORDON: Final = ("cordoned", "cordoned_by")
 GPUS: Final = ("gpus",)
+_SICKNESS: Final = ("sickness",)
 
 
 class _Entry(NamedTuple):
@@ -42,6 +43,12 @@ class NodeNames:
             for position, gpu in enumerate(node.gpus):
                 if gpu.uuid in causes:
                     set_withdrawn(node, position, causes[gpu.uuid])
+
+    def follow(self, node: Node) -> None:
+        """Keep what the scheduler has learned of a node."""
+        entry = self._entries.get(node.name)
+        if node.sickness != entry.marks.sickness if entry else node.sickness.count:
+            self.remember(node, _SICKNESS)
 
     def remember(self, node: Node, fields: tuple[str, ...]) -> None:
         """Have some fields of a node's record, as they are now, belong to its name."""

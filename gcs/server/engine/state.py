@@ -187,6 +187,7 @@ class DaemonState:
                 self._keep_group(spec.id, phase, spec.sequence, record, now)
             for node in decisions.nodes:
                 record = self._changes[Table.NODES][node.sequence] = node.SerializeToString()
+                self.node_names.follow(node)
                 if not node.alive:
                     self.forget_dead_node(node.node_id)
                     self.dead_nodes.add(node.node_id, node.sequence, record, now)

@@ -23,6 +23,7 @@ from gcs.server.liveness.leases import Leases
 from gcs_common.model.errors import GcsError
 from gcs_common.model.requirements import parse_requirements
 from gcs_common.work.arrays import indexes_of
+from gcs_common.work.attempt import failed_node
 from gcs_common.work.machine import JobStep, add_cancellation
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import Cancellation, JobRecord
@@ -234,6 +235,8 @@ class JobController(Observer):
                     attempt.node_died(node_id, dead.death_cause)
         step = runner.driver.step(clock.now())
         self._stepped.append((runner, step))
+        if step.forget:
+            self._tell_outcome(stored.record)
         if new_spool := (attempt or runner.machine.attempt) and spool.id not in stored.spools:
             stored.spools[spool.id] = spool.host
         array = self._table.live.get(stored.record.array_id)
@@ -248,6 +251,14 @@ class JobController(Observer):
             self._table.save(stored, sync=step.sync or bool(new_spool))
         if step.forget:
             self.wake(stored.record.job_id)
+
+    def _tell_outcome(self, job: JobRecord) -> None:
+        """Let the scheduler learn from an attempt. A group that others chose is never moved."""
+        attempt, group_id = job.attempts[-1], job.placement_group_id
+        if job.state == JobRecord.SUCCEEDED:
+            self._scheduler.work_succeeded(group_id, (n.endpoint.node_id for n in attempt.nodes))
+        elif job.owns_group and not job.end_time and (node_id := failed_node(attempt)):
+            self._scheduler.work_failed(group_id, node_id)
 
     # Jobs that have no group yet, and arrays
 

@@ -131,6 +131,10 @@ class NodeService:
         enable = partial(self._scheduler.enable_gpu, request.node_id, request.gpu)
         self._change(call, request, enable, pb.EnableGpuResponse, GPUS)
 
+    def enable_node(self, call: Call, request: pb.EnableNodeRequest) -> None:
+        enable = partial(self._scheduler.enable_node, request.node_id)
+        self._change(call, request, enable, pb.EnableNodeResponse, ())
+
     def _change(
         self,
         call: Call,
@@ -138,7 +142,8 @@ class NodeService:
         | pb.UndrainNodeRequest
         | pb.CordonNodeRequest
         | pb.UncordonNodeRequest
-        | pb.EnableGpuRequest,
+        | pb.EnableGpuRequest
+        | pb.EnableNodeRequest,
         change: Callable[[], None],
         response_type: Callable[..., Any],
         lasting: tuple[str, ...],

@@ -82,6 +82,8 @@ class AuditLog(Observer):
                 log.warning("a node is dead", **facts, cause=node.death_cause)
             elif node.HasField("drain_deadline"):
                 log.info("a node is draining", **facts)
+            elif node.avoided:
+                log.warning("a node is avoided", **facts, cause=node.sickness.cause)
             elif node.withdrawn_gpus and not (node.health_failure or node.cordoned):
                 log.warning("a node has withdrawn GPUs", **facts, gpus=dict(node.withdrawn_gpus))
             elif node.health_failure:

@@ -93,7 +93,8 @@ class Metrics(Observer):
         while (statistics := Budget().run(counting, slices=1)) is UNFINISHED:
             await asyncio.sleep(_PAUSE)
         teams = state.scheduler.teams() if state.quotas else []
-        return [*_gauges(statistics), *_team_gauges(teams), *self._counted()]
+        families = [*_gauges(statistics), *_team_gauges(teams), *self._counted()]
+        return families + await asyncio.to_thread(_gpu_gauges, statistics)
 
     def _forget_term(self, stopped: asyncio.Future[None]) -> None:
         if self._loop and self._loop.stopped is stopped:
@@ -152,8 +153,28 @@ def _gauges(counts: Statistics) -> list[Metric]:
         _family(gauge, "resources_available", "What is free.", "resource", free),
         _family(gauge, "stranded_gpus", "Free, but hard to use.", "cause", stranded),
         _family(gauge, "held_gpus", "GPUs with bundles, as measured.", "use", counts.held_gpus),
+        _family(gauge, "node_sickness", "Times avoided lately.", "node", counts.sick_nodes),
         withdrawn,
     ]
+
+
+def _gpu_gauges(counts: Statistics) -> list[Metric]:
+    busy, used, size = (
+        GaugeMetricFamily(f"gcs_gpu_{name}", meaning, labels=["node", "gpu"])
+        for name, meaning in (
+            ("utilization_ratio", "The share of the last moment in which a GPU ran a kernel."),
+            ("memory_used_bytes", "What is in use of a GPU's memory."),
+            ("memory_bytes", "A GPU's memory."),
+        )
+    )
+    for (node, position), gpu in counts.measured_gpus.items():
+        labels = [node, str(position)]
+        if gpu.HasField("utilization"):
+            busy.add_metric(labels, gpu.utilization)
+        if gpu.memory_total:
+            used.add_metric(labels, gpu.memory_used)
+            size.add_metric(labels, gpu.memory_total)
+    return [busy, used, size]
 
 
 def _team_gauges(teams: Iterable[TeamStatus]) -> list[Metric]:

@@ -1,5 +1,6 @@
 """Serves the metrics to Prometheus, with the daemon's certificates and tokens."""
 
+import asyncio
 import logging
 import ssl
 import tempfile
@@ -47,7 +48,8 @@ async def serve_metrics(
             )
         except GcsError as error:
             return web.Response(status=503, text=f"{error}\n")
-        body = generate_latest(SimpleNamespace(collect=lambda: families))
+        # A large cluster has many thousands of series for its GPUs.
+        body = await asyncio.to_thread(generate_latest, SimpleNamespace(collect=lambda: families))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     logging.getLogger("aiohttp.server").addFilter(_is_not_about_a_request)

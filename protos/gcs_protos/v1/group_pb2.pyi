@@ -148,6 +148,8 @@ class Notice(google.protobuf.message.Message):
         """The group is being paused."""
         TIME_LIMIT: Notice._Reason.ValueType  # 6
         """The group's time_limit is about to run out."""
+        RESTART: Notice._Reason.ValueType  # 7
+        """Its job has failed, and starts again on other nodes."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
         """Why bundles are taken away."""
@@ -166,6 +168,8 @@ class Notice(google.protobuf.message.Message):
     """The group is being paused."""
     TIME_LIMIT: Notice.Reason.ValueType  # 6
     """The group's time_limit is about to run out."""
+    RESTART: Notice.Reason.ValueType  # 7
+    """Its job has failed, and starts again on other nodes."""
 
     NOTICE_ID_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -316,6 +320,40 @@ class Loan(google.protobuf.message.Message):
 Global___Loan: typing_extensions.TypeAlias = Loan
 
 @typing.final
+class WorkFailure(google.protobuf.message.Message):
+    """That a group's job failed on a node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_ID_FIELD_NUMBER: builtins.int
+    OPTION_INDEX_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    REPEATS_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    node_id: builtins.str
+    """The node of the rank that failed first."""
+    option_index: builtins.int
+    """The option that the group held."""
+    time: builtins.float
+    """When it last did."""
+    repeats: builtins.int
+    """How many failures there came just before that one."""
+    cleared: builtins.bool
+    """It does not count against the node."""
+    def __init__(
+        self,
+        *,
+        node_id: builtins.str = ...,
+        option_index: builtins.int = ...,
+        time: builtins.float = ...,
+        repeats: builtins.int = ...,
+        cleared: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "node_id", b"node_id", "option_index", b"option_index", "repeats", b"repeats", "time", b"time"]) -> None: ...
+
+Global___WorkFailure: typing_extensions.TypeAlias = WorkFailure
+
+@typing.final
 class PlacementGroupTableData(google.protobuf.message.Message):
     """A group as it is stored and as clients read it. It holds no secret."""
 
@@ -398,6 +436,8 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     HELD_SINCE_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     ARRAY_ID_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    RESTART_BY_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """Chosen by the daemon and never reused."""
     name: builtins.str
@@ -454,6 +494,8 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     """The name of the token that created it. Empty for a group that version 0.1.0 created."""
     array_id: builtins.str
     """The job array that it runs a member of, if any. Such groups upgrade one at a time."""
+    restart_by: builtins.float
+    """Until then it looks for other nodes than those, and its job does not start again. Otherwise 0."""
     @property
     def scheduling_strategy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Requirements only: the options, best first, with inherited fields filled in. Scheduling
@@ -502,6 +544,10 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     def loans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Loan]:
         """What the present placement has borrowed."""
 
+    @property
+    def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___WorkFailure]:
+        """The last few nodes on which its job has failed, the latest at the end."""
+
     def __init__(
         self,
         *,
@@ -543,9 +589,11 @@ class PlacementGroupTableData(google.protobuf.message.Message):
         held_since: builtins.float = ...,
         owner: builtins.str = ...,
         array_id: builtins.str = ...,
+        failures: collections.abc.Iterable[Global___WorkFailure] | None = ...,
+        restart_by: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "array_id", b"array_id", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "array_id", b"array_id", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "failures", b"failures", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "restart_by", b"restart_by", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___PlacementGroupTableData: typing_extensions.TypeAlias = PlacementGroupTableData

@@ -203,6 +203,36 @@ class GpuStatus(google.protobuf.message.Message):
 Global___GpuStatus: typing_extensions.TypeAlias = GpuStatus
 
 @typing.final
+class Sickness(google.protobuf.message.Message):
+    """What the daemon has learned of a node from the jobs that failed on it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    UNPROVEN_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How often it has been avoided lately. Each time lasts longer."""
+    until: builtins.float
+    """When the last time ends. After that, the node is still the last choice."""
+    cause: builtins.str
+    """For people to read."""
+    unproven: builtins.int
+    """How many of those times are taken back if the jobs fail elsewhere too."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        until: builtins.float = ...,
+        cause: builtins.str = ...,
+        unproven: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "count", b"count", "unproven", b"unproven", "until", b"until"]) -> None: ...
+
+Global___Sickness: typing_extensions.TypeAlias = Sickness
+
+@typing.final
 class Node(google.protobuf.message.Message):
     """A node as clients read it. Times are Unix seconds on the daemon's clock."""
 
@@ -334,6 +364,8 @@ class Node(google.protobuf.message.Message):
     UNHEALTHY_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     WITHDRAWN_GPUS_FIELD_NUMBER: builtins.int
+    SICKNESS_FIELD_NUMBER: builtins.int
+    AVOIDED_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
     alive: builtins.bool
@@ -380,6 +412,8 @@ class Node(google.protobuf.message.Message):
     """How its health check last failed. Empty if that passes."""
     unhealthy: builtins.bool
     """It takes no new bundles, because of health_failure. False while most nodes have one."""
+    avoided: builtins.bool
+    """It takes no new bundles, because of sickness. False if too many of its like are avoided."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What selectors and topology levels match."""
@@ -414,6 +448,10 @@ class Node(google.protobuf.message.Message):
         have 0 in gpus_available.
         """
 
+    @property
+    def sickness(self) -> Global___Sickness:
+        """Absent if nothing speaks against it."""
+
     def __init__(
         self,
         *,
@@ -447,9 +485,11 @@ class Node(google.protobuf.message.Message):
         unhealthy: builtins.bool = ...,
         gpus: collections.abc.Iterable[Global___GpuStatus] | None = ...,
         withdrawn_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        sickness: Global___Sickness | None = ...,
+        avoided: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since", "sickness", b"sickness"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "avoided", b"avoided", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "sickness", b"sickness", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

@@ -490,6 +490,49 @@ class UncordonNodeResponse(google.protobuf.message.Message):
 Global___UncordonNodeResponse: typing_extensions.TypeAlias = UncordonNodeResponse
 
 @typing.final
+class EnableNodeRequest(google.protobuf.message.Message):
+    """The node to trust again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    NODE_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Optional; makes a retry safe."""
+    node_id: builtins.str
+    """A live node."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        node_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node_id", b"node_id", "request_id", b"request_id"]) -> None: ...
+
+Global___EnableNodeRequest: typing_extensions.TypeAlias = EnableNodeRequest
+
+@typing.final
+class EnableNodeResponse(google.protobuf.message.Message):
+    """The node is not avoided."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> gcs_protos.v1.node_pb2.Node:
+        """Its present record."""
+
+    def __init__(
+        self,
+        *,
+        node: gcs_protos.v1.node_pb2.Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+Global___EnableNodeResponse: typing_extensions.TypeAlias = EnableNodeResponse
+
+@typing.final
 class EnableGpuRequest(google.protobuf.message.Message):
     """The GPU to take back into use."""
 

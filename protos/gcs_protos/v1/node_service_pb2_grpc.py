@@ -83,6 +83,11 @@ class NodeServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.FromString,
                 _registered_method=True)
+        self.EnableNode = channel.unary_unary(
+                '/gcs.v1.NodeService/EnableNode',
+                request_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
@@ -159,6 +164,13 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EnableNode(self, request, context):
+        """Forgets the failures for which a node is avoided.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -206,6 +218,11 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.EnableGpu,
                     request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.SerializeToString,
+            ),
+            'EnableNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnableNode,
+                    request_deserializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -455,6 +472,33 @@ class NodeService(object):
             '/gcs.v1.NodeService/EnableGpu',
             gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuRequest.SerializeToString,
             gcs__protos_dot_v1_dot_node__service__pb2.EnableGpuResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EnableNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gcs.v1.NodeService/EnableNode',
+            gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_node__service__pb2.EnableNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

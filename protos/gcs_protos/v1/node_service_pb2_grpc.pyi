@@ -169,7 +169,23 @@ _NodeServiceEnableGpuType = typing_extensions.TypeVar(
     ],
 )
 
-class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType, _NodeServiceCordonNodeType, _NodeServiceUncordonNodeType, _NodeServiceEnableGpuType]):
+_NodeServiceEnableNodeType = typing_extensions.TypeVar(
+    '_NodeServiceEnableNodeType',
+    grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+        gcs_protos.v1.node_service_pb2.EnableNodeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+        gcs_protos.v1.node_service_pb2.EnableNodeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+        gcs_protos.v1.node_service_pb2.EnableNodeResponse,
+    ],
+)
+
+class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAttachAgentType, _NodeServiceReportAgentType, _NodeServiceListNodesType, _NodeServiceDrainNodeType, _NodeServiceUndrainNodeType, _NodeServiceCordonNodeType, _NodeServiceUncordonNodeType, _NodeServiceEnableGpuType, _NodeServiceEnableNodeType]):
     """Joins, lists, drains and cordons nodes.
 
     An agent process calls EnrollAgent once, holds AttachAgent open, and answers on ReportAgent. It
@@ -214,6 +230,10 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.EnableGpuRequest,
             gcs_protos.v1.node_service_pb2.EnableGpuResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+            gcs_protos.v1.node_service_pb2.EnableNodeResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -254,6 +274,10 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
             gcs_protos.v1.node_service_pb2.EnableGpuRequest,
             gcs_protos.v1.node_service_pb2.EnableGpuResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+            gcs_protos.v1.node_service_pb2.EnableNodeResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     EnrollAgent: _NodeServiceEnrollAgentType
@@ -288,6 +312,9 @@ class NodeServiceStub(typing.Generic[_NodeServiceEnrollAgentType, _NodeServiceAt
 
     EnableGpu: _NodeServiceEnableGpuType
     """Takes a withdrawn GPU back into use. FAILED_PRECONDITION means that it still has a fault."""
+
+    EnableNode: _NodeServiceEnableNodeType
+    """Forgets the failures for which a node is avoided."""
 
 NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -325,6 +352,10 @@ NodeServiceAsyncStub: typing_extensions.TypeAlias = NodeServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         gcs_protos.v1.node_service_pb2.EnableGpuRequest,
         gcs_protos.v1.node_service_pb2.EnableGpuResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+        gcs_protos.v1.node_service_pb2.EnableNodeResponse,
     ],
 ]
 
@@ -412,5 +443,13 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.node_service_pb2.EnableGpuResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.EnableGpuResponse]]:
         """Takes a withdrawn GPU back into use. FAILED_PRECONDITION means that it still has a fault."""
+
+    @abc.abstractmethod
+    def EnableNode(
+        self,
+        request: gcs_protos.v1.node_service_pb2.EnableNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gcs_protos.v1.node_service_pb2.EnableNodeResponse, collections.abc.Awaitable[gcs_protos.v1.node_service_pb2.EnableNodeResponse]]:
+        """Forgets the failures for which a node is avoided."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

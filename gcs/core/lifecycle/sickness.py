@@ -1,0 +1,188 @@
+"""Learns from how jobs end which nodes are sick, and has a job that failed try other nodes.
+
+A failure says nothing by itself, since most are the script's fault. It stands as an accusation
+until the job succeeds elsewhere, which proves it, or like work succeeds on the node, which clears
+it. Jobs can take hours to do either, so a node that several accuse is avoided meanwhile.
+"""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+from gcs.core.placement import Candidate, Found
+from gcs.core.queue.requests import restart_options
+from gcs.core.slicing import SLICE, Budget
+from gcs.core.state import node_transitions, transitions
+from gcs.core.state.cluster import ClusterState
+from gcs.core.state.group import Group, WorkFailure
+from gcs.core.state.node import NodeInfo
+from gcs.core.state.spec import Phase
+from gcs_common.model.quantities import GPU
+from gcs_protos.v1.group_pb2 import Notice
+from gcs_protos.v1.node_pb2 import Sickness
+
+_KEPT_FAILURES = 8
+_RECENT = 600.0
+_PATIENCE_DOUBLINGS = 4
+_ONE_LOOK = 0.1
+"""Long enough to take other nodes that are free now."""
+_GROWTH, _MOST_GROWTHS = 4, 5
+_ACCUSERS = 2
+_ONCE_SICK = "jobs that had failed here then succeeded elsewhere"
+_PEERS_SCANNED = 1000
+_SEARCH_SLICES = 4
+
+
+def work_failed(state: ClusterState, group: Group, node: NodeInfo) -> None:
+    """A group's job has failed on one of its nodes, and is to be started again."""
+    now, placement = state.clock.now, group.status.placement
+    assert placement
+    earlier = group.status.failures
+    is_repeat = earlier and earlier[-1].node_id == node.id and now - earlier[-1].time < _RECENT
+    repeats = earlier[-1].repeats + 1 if is_repeat else 0
+    failure = WorkFailure(node.id, placement.option_index, now, repeats)
+    failures = (*(f for f in earlier if f.node_id != node.id), failure)[-_KEPT_FAILURES:]
+    patience = state.settings.restart_patience * (1 << min(repeats, _PATIENCE_DOUBLINGS))
+    if earlier and earlier[-1].cleared and earlier[-1].node_id != node.id:
+        failures = _cleared(failures)  # It has failed on a sound node too.
+    _set_failures(state, group, failures)
+    if not (has_choice := _fits_elsewhere(state, group)) and len(failures) > 1:
+        # It has been everywhere. Only the last node is worth leaving, and none is to blame.
+        _set_failures(state, group, _cleared([failure]))
+        has_choice, patience = _fits_elsewhere(state, group), _ONE_LOOK
+    if has_choice or node.is_faulty:
+        transitions.await_other_nodes(state, group, now + patience)
+    if failing := _if_failing_widely(state, group):
+        for peer in failing:
+            _set_failures(state, peer, _cleared(peer.status.failures))
+            if peer.status.restart_by > now + _ONE_LOOK:
+                transitions.await_other_nodes(state, peer, now + _ONE_LOOK)
+        return
+    accusers, sickness = _accusers(state, node.id), node.record.sickness
+    if group in accusers and now >= sickness.until and len(accusers) + sickness.count >= _ACCUSERS:
+        jobs = f"{len(accusers):,} jobs in a row" if len(accusers) > 1 else "another job"
+        _strike(state, node, f"{jobs} failed here, and nowhere else so far", proven=False)
+
+
+def work_succeeded(state: ClusterState, group: Group, nodes: Collection[NodeInfo]) -> None:
+    """A job has succeeded on some of a group's nodes."""
+    now, placement = state.clock.now, group.status.placement
+    assert placement
+    for failure in group.status.failures:
+        node = state.nodes.get(failure.node_id)
+        # On another option or another model of GPU, it may just have had more memory.
+        if node and not failure.cleared and failure.option_index == placement.option_index:
+            alike = [other for other in nodes if other.kind == node.kind]
+            if alike and node not in nodes:
+                _convict(state, node, failure, alike[0])
+    for node in nodes:
+        for accuser in list(state.accusers.get(node.id, ())):
+            if _uses_gpus(group) or not _uses_gpus(accuser):
+                _clear(state, accuser, node)
+        sickness = node.record.sickness
+        if sickness.count and now >= sickness.until and (_uses_gpus(group) or not node.kind):
+            node_transitions.set_sickness(state, node, _lessened(state, sickness, 1))
+
+
+def enable(state: ClusterState, node: NodeInfo) -> None:
+    """Forget all that speaks against a node."""
+    node_transitions.set_sickness(state, node, Sickness())
+    for accuser in list(state.accusers.get(node.id, ())):
+        _clear(state, accuser, node)
+
+
+def reconcile(state: ClusterState, group: Group) -> None:
+    """End a group's wait for other nodes if it is over, and a removed group's accusations."""
+    status = group.status
+    if status.phase is Phase.REMOVED:
+        _set_failures(state, group, ())
+    if not status.restart_by or (status.move and status.move.reason == Notice.RESTART):
+        return
+    failed_on = state.failed_nodes(group)
+    if failed_on and state.clock.now < status.restart_by:
+        return
+    transitions.await_other_nodes(state, group, 0)
+    if status.placement and (faulty := [node for node in failed_on if node.is_faulty]):
+        is_partial = group.divisible and status.phase is not Phase.PREPARED
+        transitions.cancel_move(state, group)
+        indexes = status.placement.on(faulty) if is_partial else None
+        transitions.release(state, group, indexes, Notice.RESTART)
+
+
+def _fits_elsewhere(state: ClusterState, group: Group) -> bool:
+    """Whether other nodes could hold the group, once they are free."""
+    closed = (node.id for node in (*state.drained, *state.failing, *state.sick) if node.closed)
+    excluded = group.failed_on.union(closed, state.capacity.cordoned)
+    budget = Budget(_SEARCH_SLICES * SLICE)
+    for index in restart_options(group, state.clock.now):
+        candidate = Candidate(index, group.options[index], excluded=excluded)
+        search = candidate.search(state.capacity, empty=True)
+        if not budget.exhausted and isinstance(budget.run(search), Found):
+            return True
+    return False
+
+
+def _if_failing_widely(state: ClusterState, group: Group) -> list[Group]:
+    """The groups of one owner that have failed lately, if that is on most of the owner's nodes."""
+    owner, since = (group.spec.namespace, group.spec.owner), state.clock.now - _RECENT
+    failing, bad, used = list[Group](), set[str](), set[str]()
+    for peer in dict.fromkeys([group, *islice(reversed(state.placed), _PEERS_SCANNED)]):
+        if (peer.spec.namespace, peer.spec.owner) == owner:
+            used.update(node.id for node in islice(peer.nodes, _PEERS_SCANNED))
+            if (failures := peer.status.failures) and failures[-1].time > since:
+                failing.append(peer)
+                bad.add(failures[-1].node_id)
+    return failing if len(bad) > max(1, len(used - bad)) else []
+
+
+def _accusers(state: ClusterState, node_id: str) -> list[Group]:
+    """The groups whose jobs have failed on a node, and on no other."""
+    return [group for group in state.accusers.get(node_id, ()) if len(group.status.failures) == 1]
+
+
+def _set_failures(state: ClusterState, group: Group, failures: tuple[WorkFailure, ...]) -> None:
+    """Replace a group's failures, and acquit the nodes that nobody accuses any more."""
+    if failures == (before := group.status.failures):
+        return
+    transitions.set_failures(state, group, failures)
+    for node in filter(None, (state.nodes.get(failure.node_id) for failure in before)):
+        if (sickness := node.record.sickness).unproven and not _accusers(state, node.id):
+            acquitted = _lessened(state, sickness, sickness.unproven)
+            node_transitions.set_sickness(state, node, acquitted)
+
+
+def _cleared(failures: Iterable[WorkFailure]) -> tuple[WorkFailure, ...]:
+    return tuple(failure._replace(cleared=True) for failure in failures)
+
+
+def _clear(state: ClusterState, group: Group, node: NodeInfo) -> None:
+    failures = group.status.failures
+    cleared = (f._replace(cleared=True) if f.node_id == node.id else f for f in failures)
+    _set_failures(state, group, tuple(cleared))
+
+
+def _convict(state: ClusterState, node: NodeInfo, failure: WorkFailure, other: NodeInfo) -> None:
+    cause = f"a job that had failed here then succeeded on {other.name}"
+    sickness = node.record.sickness
+    if failure.time > sickness.until:
+        _strike(state, node, cause, proven=True)
+    elif sickness.unproven:  # It has been avoided for this failure already.
+        proven = Sickness(count=sickness.count, until=sickness.until, cause=cause)
+        node_transitions.set_sickness(state, node, proven)
+
+
+def _strike(state: ClusterState, node: NodeInfo, cause: str, *, proven: bool) -> None:
+    old = node.record.sickness
+    seconds = state.settings.sick_backoff * _GROWTH ** min(old.count, _MOST_GROWTHS)
+    new = Sickness(count=old.count + 1, until=state.clock.now + seconds, cause=cause)
+    new.unproven = 0 if proven else old.unproven + 1
+    node_transitions.set_sickness(state, node, new)
+
+
+def _lessened(state: ClusterState, sickness: Sickness, strikes: int) -> Sickness:
+    if (count := sickness.count - strikes) <= 0:
+        return Sickness()
+    return Sickness(count=count, until=min(sickness.until, state.clock.now), cause=_ONCE_SICK)
+
+
+def _uses_gpus(group: Group) -> bool:
+    return any(name == GPU for name, _ in group.spec.requirements.amounts)

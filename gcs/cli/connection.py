@@ -14,7 +14,7 @@ import gcs_client
 from gcs.cli import options, text
 from gcs.cli.output import LiveLine
 from gcs_client import Api, Client, Node, PlacementGroupTableData
-from gcs_common.model.errors import GcsError, InvalidArgument, NotFound, quote
+from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument, NotFound, quote
 from gcs_common.model.requirements import DEFAULT_NAMESPACE
 from gcs_common.model.text import normal
 
@@ -58,9 +58,32 @@ connected = options.provide("client", connect)
 def find_group(client: Client, typed: str) -> Record:
     """The group with a name, an id or the start of an id. It may have been removed lately."""
     try:
-        return client.api.get_group(typed, abbreviated=True).result()
+        group = client.api.get_group(typed, abbreviated=True).result()
     except NotFound as error:
+        _refuse_job_without_group(client, typed)
         raise NotFound(f"{error}. `gcs list -A` shows all groups") from None
+    if group.state == Record.REMOVED and group.name == normal(typed):
+        _refuse_job_without_group(client, typed)
+    return group
+
+
+def _refuse_job_without_group(client: Client, typed: str) -> None:
+    """Whoever names a live job does not mean the group of an earlier one."""
+    try:
+        job = client.api.get_job(typed).result()
+    except GcsError:
+        return
+    if job.end_time or job.placement_group_id:
+        return
+    what = (
+        "an array, whose members each have a group"
+        if job.array.submitted
+        else f"a job that has no group yet: it is {job.reason}"
+    )
+    word = shlex.quote(typed)
+    raise FailedPrecondition(
+        f"{quote(typed)} is {what}. `gcs jobs {word}` shows it, and `gcs cancel {word}` ends it"
+    )
 
 
 def find_node(nodes: list[Node], typed: str) -> Node:

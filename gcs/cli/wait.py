@@ -12,7 +12,7 @@ import typer
 from gcs.cli import job_words, options, output, shapes
 from gcs.cli.connection import Groups, Record, connected, find_group
 from gcs.cli.exits import TimedOut
-from gcs_client import Client, GcsError, JobRecord, NotFound, PermissionDenied
+from gcs_client import Client, FailedPrecondition, GcsError, JobRecord, NotFound, PermissionDenied
 
 _FIRST_REPORT = 0.2
 _REPORT_INTERVAL = 1.0
@@ -59,7 +59,7 @@ def _find(client: Client, typed: str) -> Record | JobRecord:
                 if job.owns_group and (job.end_time or math.inf) >= group.create_time:
                     return job
         return group
-    except NotFound:
+    except (NotFound, FailedPrecondition):
         with suppress(NotFound, PermissionDenied):
             return client.api.get_job(typed).result()
         raise

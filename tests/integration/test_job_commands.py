@@ -62,6 +62,17 @@ def test_a_job_that_cannot_start_is_queued_with_the_reason_until_it_is_cancelled
     assert "no job" in gcs("cancel", "nothing", code=3)
 
 
+def test_a_command_for_groups_says_why_a_job_has_none_and_takes_no_earlier_ones(gcs):
+    gcs("run", "--name=eval", "true")
+    gcs("run", "-d", "--name=sweep", "--array=0-1", "-l", "zone=mars", "true")
+    gcs("run", "-d", "--name=eval", "--after=sweep", "true")
+    assert "no group yet: it is waiting for sweep to succeed" in gcs("explain", "eval", code=4)
+    assert "`gcs cancel eval` ends it" in gcs("remove", "--missing-ok", "eval", code=4)
+    assert "'sweep' is an array" in gcs("pause", "sweep", code=4)
+    assert "zone=mars" in gcs("explain", "sweep_1")
+    gcs("cancel", "--wait", "eval", "sweep")
+
+
 def test_a_spec_file_may_hold_the_job(gcs, tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/say.sh").write_text("echo $A $B $GCS_ARRAY_INDEX")

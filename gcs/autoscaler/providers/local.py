@@ -27,6 +27,11 @@ class LocalOptions(Options):
     log_dir: Path | None = None
     """Where the agents' log goes. Default: the user's log folder."""
 
+    @classmethod
+    def advice(cls, key: str, known: list[str]) -> str:
+        """This provider is the default, so the key may be meant for another."""
+        return f"the provider is 'local' unless `type` names another; {super().advice(key, known)}"
+
 
 class LocalTypeOptions(Model):
     """A node type's `provider` section."""

@@ -251,7 +251,8 @@ class RunService:
             taken = job.name
         if taken:
             raise AlreadyExists(
-                f"name: {quote(taken)} is taken in the namespace {quote(namespace)}"
+                f"name: {quote(taken)} is taken in the namespace {quote(namespace)}, "
+                "by a job or group that has not ended"
             )
 
     def _find(self, call: Call, name_or_id: str, namespace: str) -> StoredJob:

@@ -58,5 +58,5 @@ def parse_seconds(text: str) -> float:
         seconds += Decimal(span[1]) * _MILLISECONDS[span[2]] / 1000
         position = span.end()
     if not text or position < len(text):
-        raise InvalidArgument(f"is {quote(text)}, must be a duration such as 30, 90s or 5m")
+        raise InvalidArgument(f"is {quote(text)}, must be a duration such as 30, 90s, 5m, 2h or 7d")
     return float(seconds)

@@ -49,7 +49,7 @@ def test_errors_name_the_next_step(alone):
     assert "`gcs up`" in alone("list", code=5)
     assert "Did you mean 'remove'?" in alone("delete", code=2)
     assert "--bundle 2xCPU=1" in alone("create", code=2)
-    assert "such as 30, 90s or 5m" in alone("wait", "a", "--timeout", "soon", code=2)
+    assert "such as 30, 90s, 5m, 2h or 7d" in alone("wait", "a", "--timeout", "soon", code=2)
 
 
 def test_stray_bytes_in_an_argument_and_a_full_disk_are_one_line_each(gcs):

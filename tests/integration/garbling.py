@@ -19,7 +19,7 @@ ODD_INTEGERS = {
     Field.CPPTYPE_UINT64: [128, 2**32, 2**63, 2**64 - 1],
     Field.CPPTYPE_ENUM: [-1, 0, 99],
 }
-SELDOM = ("topology", "resources_withheld", "label_selector", "env")
+SELDOM = ("topology", "resources_withheld", "label_selector", "env", "statuses", "gpus")
 # The field whose values each of these takes.
 SAME_AS = {
     "name_or_id": "placement_group_id",

@@ -96,6 +96,7 @@ class NodeService:
         if added:
             self._quarantine.check_may_add_nodes(call.principal, request.agent_id)
         for node_id in request.statuses:
+            labels.check_value(node_id, "statuses")
             check_status(request.statuses[node_id], f"statuses[{quote(node_id)}]")
         news = request.holdings, added, request.retired_node_ids, request.statuses
         report_all = partial(self._agents.report, request.agent_id, *news)

@@ -15,7 +15,7 @@ from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
 from gcs.agent.health import Health
-from gcs.agent.host import container, offer
+from gcs.agent.host import admin_token, container, offer
 from gcs.agent.link.certificate import Certificate
 from gcs.agent.link.link import Link, enroll
 from gcs.agent.notice import NoticeCommand
@@ -100,6 +100,7 @@ async def _serve(
     await self_test.run(str(scratch.root))
     identity = await _await_daemon(enrolment, connection)
     spec.name = offer.claim_name(spec, identity.cluster_id, claims)
+    admin_token.guard(spec, identity, target.token)
     health = Health(settings, gpus)
     cleanup.callback(health.gpus.close)
     await health.check()

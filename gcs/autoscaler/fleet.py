@@ -16,6 +16,7 @@ from gcs.autoscaler.planning.estimator import made_up_ids
 from gcs.autoscaler.planning.offer import Offer
 from gcs.autoscaler.planning.snapshot import is_retired
 from gcs.autoscaler.providers import Instance, State
+from gcs_common.model.labels import ADMINS_ONLY
 from gcs_protos.v1.node_pb2 import Node
 
 log = structlog.get_logger()
@@ -103,6 +104,8 @@ class InstanceFleet:
         """For each type, when each instance was launched that has yet to be listed."""
         self._young: dict[str, tuple[str, float]] = {}
         """New instances, each with its type and when it was last seen without a node."""
+        self._found_labels: dict[str, dict[str, str]] = {}
+        """For each type whose agents found that they can read an admin token, their label."""
         self.stranded: set[str] = set()
         """Instances that had never held a bundle when a type ran out. Their gang may be lost."""
         self.dismissed: set[str] = set()
@@ -116,6 +119,9 @@ class InstanceFleet:
         census, listed = Census(), {instance.id: instance for instance in instances}
         for instance in listed.values():
             self._classify(census, instance, node_of.get(instance.id), now)
+        for instance, node in census.running.values():
+            found = {ADMINS_ONLY: "true"} if ADMINS_ONLY in node.labels else {}
+            self._found_labels[instance.node_type] = found
         self._match_launches(census, listed, now)
         self._count_losses(census, listed, node_of, now)
         keys = [
@@ -173,7 +179,7 @@ class InstanceFleet:
             offers[name] = Offer(
                 name,
                 kind.resources,
-                kind.labels,
+                {**kind.labels, **self._found_labels.get(name, {})},
                 kind.price or 0,
                 most=most,
                 least=min(max(kind.min - counts[name], 0), most),

@@ -332,6 +332,11 @@ class Scheduler:
         """The live nodes, in order of registration."""
         return self._state.nodes.keys()
 
+    def is_closed_to_users(self, group_id: str) -> bool:
+        """Whether a group is an admin's, and so could get a node that is for admins only."""
+        spec = self.spec(group_id)
+        return bool(self._state.admins_only and spec and not spec.by_user)
+
     def node_record(self, node_id: str) -> Node:
         """A live node, with what is free on it."""
         return records.node_record(self._state, self._node(node_id))
@@ -366,11 +371,13 @@ class Scheduler:
         """Where a live group stands."""
         return self._explainer(self._group(group_id), now).explain()
 
-    def plan(self, requirements: Requirements, namespace: str, owner: str = "") -> Explanation:
+    def plan(
+        self, requirements: Requirements, namespace: str, owner: str = "", by_user: bool = False
+    ) -> Explanation:
         """Where a group would stand if it were created now."""
         now = self._state.clock.now
         requirements = quota_transitions.within_quota(self._state, namespace, requirements)
-        spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements, owner)
+        spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements, owner, by_user=by_user)
         group = Group(spec, GroupStatus(now, now, now))
         group.cache.request = request_of(self._state, self._policy, group)
         return self._explainer(group, now).plan()

@@ -17,6 +17,7 @@ from gcs.testing.process import Process
 from gcs.testing.simulated import SimulatedAgent
 from gcs_common.model.arguments import amounts
 from gcs_common.model.errors import InvalidArgument, Unavailable
+from gcs_common.model.labels import ADMINS_ONLY
 from gcs_common.model.nodes import parse_node
 from gcs_common.transport.target import Target
 from gcs_protos.v1.node_pb2 import NodeSpec
@@ -100,7 +101,7 @@ class LocalCluster:
         arguments = [
             *("node", "--no-detect"),
             *(f"--resource={name}={amount!r}" for name, amount in resources.items()),
-            *(f"--label={key}={value}" for key, value in labels.items()),
+            *(f"--label={key}={value}" for key, value in {ADMINS_ONLY: "false", **labels}.items()),
         ]
         agents = []
         for _ in range(count):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -471,6 +472,22 @@ def test_an_unhealthy_node_is_replaced(client, cloud, scaler):
     eventually(lambda: client.nodes()[0].HasField("idle_since"))
     run(201)
     assert cloud.ids(State.STOPPING) == [sick] and cloud.up() == {"a": 1} and group.wait()
+
+
+def test_a_type_whose_nodes_are_for_admins_only_is_not_bought_for_users(
+    gcs_cluster, client, cloud, scaler
+):
+    run = scaler(kind("a", max=3))
+    user = gcs_cluster.client(token=client.create_token("ann", "user", namespace="nlp"))
+    group = user.placement_group(**on("a"))
+    run(0)
+    for id_, launch in cloud.launches.items():
+        labels = {**launch.labels, "gcs-placement/admins-only": "true"}
+        cloud.launches[id_] = replace(launch, labels=labels)
+    cloud.boot()
+    run(1)
+    assert group.table().infeasible and len(cloud.launches) == 1
+    assert "no node type holds" in str(group.explain().options[0].notes)
 
 
 def test_a_cordoned_node_is_the_first_idle_one_to_go(client, cloud, scaler):

@@ -26,7 +26,7 @@ SETUP = re.compile(
     r"|GCS_ADDRESS=|--address|connect\(\s*[\"']|://",
     re.MULTILINE,
 )
-NODE = re.compile(r"gcs node --no-detect --cpus (\d+) --gpus (\d+) --label (\S+)=(\S+) &")
+NODE = re.compile(r"gcs node --no-detect --cpus (\d+) --gpus (\d+) --label (\S+)=(\S+) .*&")
 PRELUDE = """
 import gcs_client
 client = gcs_client.connect()

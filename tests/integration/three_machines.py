@@ -48,14 +48,15 @@ def main(folder, stack):
     terminal, screen = pty.openpty()
     up = ["gcs", "up", "--listen=0.0.0.0:7420", f"--data-dir={folder}/data", "--no-local"]
     log = stack.enter_context((folder / "daemon.log").open("w"))
-    start([*up, "--no-detect", "--cpus=1"], stdout=screen, stderr=log)
+    for_users = "--label=gcs-placement/admins-only=false"  # Both nodes see the daemon's files.
+    start([*up, "--no-detect", "--cpus=1", for_users], stdout=screen, stderr=log)
     os.close(screen)
     printed = ""
     while not re.search(r"node \w+ is ready", printed):
         printed += os.read(terminal, 4096).decode()
     node_line, client_line = (line for line in printed.splitlines() if "GCS_TOKEN" in line)
 
-    node = f"exec env {node_line} --no-detect --cpus=1"
+    node = f"exec env {node_line} --no-detect --cpus=1 {for_users}"
     assert "is ready" in start([*node_machine, node], stdout=subprocess.PIPE).stdout.readline()
     python = shlex.join([sys.executable, "-c", CLIENT])
     subprocess.check_call([*client_machine, f"{client_line}; {python}"], cwd=folder)

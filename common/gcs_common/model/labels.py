@@ -11,6 +11,8 @@ NODE_ID = "ray.io/node-id"
 ACCELERATOR_TYPE = "ray.io/accelerator-type"
 POOL = "gcs-placement/pool"
 """The nodes of a placement all have the same value of this label, or all lack it."""
+ADMINS_ONLY = "gcs-placement/admins-only"
+"""A node on which this is `true` takes no group that a user token asked for."""
 
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]*[A-Za-z0-9])?"
 _VALUE = re.compile(_WORD)
@@ -37,13 +39,16 @@ class SelectorTerm(NamedTuple):
         return "!" * self.negated + (listed if len(self.values) == 1 else f"in({listed})")
 
 
+NOT_ADMINS_ONLY = SelectorTerm(ADMINS_ONLY, frozenset({"true"}), negated=True)
+
 Selector = tuple[SelectorTerm, ...]
 """Terms that must all hold, sorted by key."""
 
 
 def parse_selector(selector: Mapping[str, str], place: str) -> Selector:
     """Validate a mapping from label keys to `v`, `!v`, `in(a,b)` or `!in(a,b)`."""
-    limits.check_count(len(selector), limits.TERMS_PER_SELECTOR, "terms", place)
+    count = len(selector) - (ADMINS_ONLY in selector)  # The daemon adds that one to demand.
+    limits.check_count(count, limits.TERMS_PER_SELECTOR, "terms", place)
     return tuple(_parse_term(key, selector[key], place) for key in sorted(selector))
 
 
@@ -68,6 +73,8 @@ def check_labels(labels: Mapping[str, str], place: str) -> None:
     limits.check_count(len(labels), limits.LABELS_PER_NODE, "labels", place)
     for key, value in labels.items():
         check_key(key, place)
+        if key == ADMINS_ONLY and value not in ("true", "false"):
+            raise InvalidArgument(f"{place}[{key!r}]: must be 'true' or 'false'")
         if value:
             check_value(value, f"{place}[{key!r}]")
 

@@ -3,14 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import InvalidArgument
-from gcs_common.model.labels import Selector
+from gcs_common.model.labels import NOT_ADMINS_ONLY, Selector
 from gcs_common.model.quantities import Resources, parse_resources, to_amounts
 from gcs_protos.v1 import spec_pb2
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
@@ -115,6 +115,18 @@ class Requirements:
         """Each amount of a resource that one of its bundles asks for."""
         bundles = {bundle for option in self.options for bundle in option.bundles}
         return frozenset(amount for bundle in bundles for amount in bundle.resources)
+
+    @cached_property
+    def options_for_users(self) -> tuple[OptionSpec, ...]:
+        """The options, kept off the nodes that are for admins only."""
+        narrowed = {
+            bundle: bundle._replace(selector=(*bundle.selector, NOT_ADMINS_ONLY))
+            for bundle in {bundle for option in self.options for bundle in option.bundles}
+        }
+        return tuple(
+            replace(option, bundles=tuple(map(narrowed.__getitem__, option.bundles)))
+            for option in self.options
+        )
 
     @cached_property
     def encoded(self) -> bytes:

@@ -13,7 +13,7 @@ from gcs.core.placement.node import Footprint, Slot, merged
 from gcs.core.placement.problem import Problem, build_problem
 from gcs.core.placement.suggestions import suggest
 from gcs.core.slicing import run_to_end
-from gcs_common.model.labels import POOL
+from gcs_common.model.labels import ADMINS_ONLY, NOT_ADMINS_ONLY, POOL
 from gcs_common.model.quantities import CPU, GPU, MEMORY, UNIT, to_amount
 from gcs_common.model.requirements import Bundle, OptionSpec, total_resources
 from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
@@ -89,7 +89,7 @@ class _Diagnoser:
         """What a node must meet besides having room: a cause, who passes, and a sentence."""
         problem = self._problem
         also = ""
-        for term in bundle.selector:
+        for term in (term for term in bundle.selector if term != NOT_ADMINS_ONLY):
             passed = self._cluster.catalog.matching(term)
             shown = f"{term.key}={_shortened(term.expression)}"
             yield f"does not match {shown}", passed, f"no node{also} matches {shown}"
@@ -101,6 +101,9 @@ class _Diagnoser:
             some = self._cluster.blank.free(name) > 0
             suitable = " suitable" if name in self._cluster.catalog.resources else ""
             yield f"has no {name}", some, f"no{suitable} node has any {name}"
+        if NOT_ADMINS_ONLY in bundle.selector:
+            why = f"every suitable node is for admins only: it has the label {ADMINS_ONLY}"
+            yield "for admins only", self._cluster.catalog.matching(NOT_ADMINS_ONLY), why
         other, cluster = "", self._cluster
         for cause, node_ids in (("cordoned", cluster.cordoned), ("avoided", cluster.avoided)):
             rest = np.ones_like(self._table.usable)

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 
 from gcs.core.placement.catalog import Catalog
-from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_common.model.labels import ACCELERATOR_TYPE, NOT_ADMINS_ONLY
 from gcs_common.model.quotas import MODEL_PREFIX, is_model
 from gcs_common.model.requirements import Bundle, Level
 
@@ -52,6 +52,7 @@ def _unknown(
         if name not in catalog.resources:
             yield f"the resource {name!r}", name, _resources_like(catalog, name)
     terms = dict.fromkeys(term for bundle in bundles for term in bundle.selector)
+    terms.pop(NOT_ADMINS_ONLY, None)
     for key in dict.fromkeys([*(term.key for term in terms), *(level.label for level in topology)]):
         if key not in catalog.labels:
             yield f"the label {key!r}", key, catalog.labels

@@ -67,6 +67,7 @@ class ClusterState:
         self.instances: dict[str, NodeInfo] = {}
         """The latest node of each machine that an autoscaler launched."""
         self.drained: set[NodeInfo] = set()
+        self.admins_only: set[NodeInfo] = set()
         self.failing: dict[NodeInfo, None] = {}
         """The nodes whose health checks fail."""
         self.trusts_checks = True

@@ -199,7 +199,7 @@ class Group:
 
     def __init__(self, spec: GroupSpec, status: GroupStatus) -> None:
         self.spec, self.status, self.cache = spec, status, GroupCache()
-        self.id, self.options = spec.id, spec.requirements.options
+        self.id, self.options = spec.id, spec.options
         self.policy = spec.requirements.policy
         self.history = b""
         """Its past events, encoded as a part of its record."""

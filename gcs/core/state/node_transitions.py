@@ -8,6 +8,7 @@ from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.node import NodeInfo, total_of
 from gcs_common.model import nodes
+from gcs_common.model.labels import NOT_ADMINS_ONLY
 from gcs_protos.v1.node_pb2 import Node, Sickness
 
 _BACKOFF_DOUBLINGS = 5
@@ -21,6 +22,8 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     node = state.nodes[record.node_id] = NodeInfo(record, state.clock.now, reachable=not restored)
     state.residents[node] = {}
     state.kinds[node.kind] += 1
+    if not NOT_ADMINS_ONLY.matches(node.labels):
+        state.admins_only.add(node)
     state.accounts.count_node(node, 1)
     if record.instance_id:
         state.instances[record.instance_id] = node
@@ -71,6 +74,7 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     state.offer([node])
     state.failing.pop(node, None)
     state.kinds[node.kind] -= 1
+    state.admins_only.discard(node)
     _track_sickness(state, node)
     _judge_health(state)
 

@@ -49,6 +49,7 @@ def encode_group(group: Group) -> bytes:
             owner=spec.owner,
             sequence=spec.sequence,
             array_id=spec.array_id,
+            by_user=spec.by_user,
             create_time=status.create_time,
         ).SerializeToString()
     parts = [cache.encoded_spec, spec.requirements.encoded]
@@ -91,6 +92,7 @@ def decode_group(record: Record) -> Group:
         parse_requirements(record),
         record.owner,
         record.array_id,
+        record.by_user,
     )
     status = GroupStatus(
         create_time=record.create_time,

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from gcs_common.model.requirements import Requirements
+from gcs_common.model.requirements import OptionSpec, Requirements
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 
 
@@ -18,6 +18,12 @@ class GroupSpec(NamedTuple):
     requirements: Requirements
     owner: str = ""
     array_id: str = ""
+    by_user: bool = False
+
+    @property
+    def options(self) -> tuple[OptionSpec, ...]:
+        """What it may be given."""
+        return self.requirements.options_for_users if self.by_user else self.requirements.options
 
 
 class Phase(IntEnum):

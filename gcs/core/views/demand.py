@@ -21,10 +21,17 @@ class DemandView:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._options: WeakKeyDictionary[Requirements, bytes] = WeakKeyDictionary()
+        self._narrowed: WeakKeyDictionary[Requirements, bytes] = WeakKeyDictionary()
+        self._shows_narrowed = False
+        """Users' options get their extra term only once some node has given it a meaning."""
 
     def encode(self, requests: Iterable[PendingRequest], now: float) -> list[bytes]:
         """A serialized `GangResourceRequest` for each."""
         encoded, purchases = [], Purchases(self._state) if self._state.accounts.with_quota else None
+        if self._state.admins_only and not self._shows_narrowed:
+            self._shows_narrowed = True
+            for group in self._state.groups.values():
+                group.cache.encoded_demand = None
         for pending in requests:
             if pending.kind is RequestKind.RESTART:
                 continue  # It will have started again long before a machine could be launched.
@@ -62,9 +69,12 @@ class DemandView:
         elif pending.kind is RequestKind.DRAIN:
             drained = self._state.drained_nodes(group)
             since = min((node.record.drain_time for node in drained), default=since)
-        if (options := self._options.get(requirements)) is None:
-            listed = GangResourceRequest(options=[o.to_proto() for o in requirements.options])
-            options = self._options[requirements] = listed.SerializeToString()
+        known, shown = self._options, requirements.options
+        if group.spec.by_user and self._shows_narrowed:
+            known, shown = self._narrowed, group.options
+        if (options := known.get(requirements)) is None:
+            listed = GangResourceRequest(options=[option.to_proto() for option in shown])
+            options = known[requirements] = listed.SerializeToString()
         usual = _encode_usual(group.policy.priority, group.spec.namespace, pending.moving)
         return usual + request.SerializeToString(), options, since, allowed
 

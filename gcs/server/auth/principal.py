@@ -49,6 +49,11 @@ class Principal:
         """Whether it is told the secrets of the groups that it may see."""
         return self.role in (Role.ADMIN, Role.USER, Role.GROUP)
 
+    @property
+    def is_user(self) -> bool:
+        """Whether its work must be kept off the nodes that could read an admin token."""
+        return self.role is Role.USER
+
     def resolve_namespace(self, given: str) -> str:
         """The namespace that a request means. A user's default is its own."""
         namespace = parse_namespace(given)

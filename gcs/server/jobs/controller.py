@@ -322,6 +322,7 @@ class JobController(Observer):
             requirements=parse_requirements(group),
             owner=job.owner,
             array_id=job.array_id,
+            by_user=stored.by_user,
         )
         self._scheduler.create([spec])
         job.placement_group_id = job.job_id  # A job and its own group have one id.
@@ -334,7 +335,9 @@ class JobController(Observer):
             self.wake(job.job_id, urgent=False)
         for made in range(min(room, _JOBS_PER_TURN)):
             index = indexes_of(array.indexes)[array.submitted]
-            member = StoredJob(record=job, env=stored.env, group=stored.group)
+            member = StoredJob(
+                record=job, env=stored.env, group=stored.group, by_user=stored.by_user
+            )
             record = member.record
             for field in ("array", "after", "start_time"):
                 record.ClearField(field)

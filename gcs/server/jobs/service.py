@@ -228,6 +228,10 @@ class RunService:
             if (group := self._scheduler.spec(job.placement_group_id)) is None:
                 raise NotFound(f"no live group has the id {quote(job.placement_group_id)}")
             call.principal.check_namespace(group.namespace)
+            if stored.by_user and self._scheduler.is_closed_to_users(group.id):
+                raise PermissionDenied(
+                    "that group is an admin's, and may get a node that is for admins only"
+                )
             if self._table.is_live(job.placement_group_id):
                 raise FailedPrecondition(
                     "that group is a job's own, and ends with it; `gcs exec` runs a command in it"

@@ -32,7 +32,9 @@ def parse_job(caller: Principal, request: SubmitJobRequest) -> StoredJob:
         after=request.after,
     )
     record.spec.env.update(dict.fromkeys(request.spec.env, ""))
-    stored = StoredJob(record=record, env=request.spec.env, lease_id=lease_id)
+    stored = StoredJob(
+        record=record, env=request.spec.env, lease_id=lease_id, by_user=caller.is_user
+    )
     if request.HasField("group"):
         stored.group.CopyFrom(request.group)
         stored.group.ClearField("name")
@@ -63,7 +65,9 @@ def same_job(caller: Principal, earlier: StoredJob) -> StoredJob:
         request.spec.env["GCS_ARRAY_INDEX"] = str(job.array_index)
     if job.HasField("array"):
         request.array = job.array.indexes + f"%{job.array.limit}" * bool(job.array.limit)
-    return parse_job(caller, request)
+    stored = parse_job(caller, request)
+    stored.by_user |= earlier.by_user
+    return stored
 
 
 def lowered(group: PlacementGroupSpec, quota: TeamQuota) -> PlacementGroupSpec:

@@ -73,6 +73,7 @@ class GroupService:
                     lease_id="" if detached else lease_id,
                     requirements=requirements,
                     owner=call.principal.name,
+                    by_user=call.principal.is_user,
                 )
                 for name, detached, requirements in parsed
             ]
@@ -104,7 +105,9 @@ class GroupService:
         if request.abbreviated:
             request.name_or_id = abbreviations.expand(self._state, call.principal, request)
         group_id, record = self._find(call, request.name_or_id, request.namespace)
-        secret = self._identity.group_secret(group_id) if call.principal.may_run_work else ""
+        is_closed = call.principal.is_user and self._scheduler.is_closed_to_users(group_id)
+        is_told = call.principal.may_run_work and not is_closed
+        secret = self._identity.group_secret(group_id) if is_told else ""
         call.finish(pages.respond([record], pb.GetPlacementGroupResponse(secret=secret)))
 
     def list_placement_groups(self, call: Call, request: pb.ListPlacementGroupsRequest) -> None:
@@ -191,9 +194,9 @@ class GroupService:
 
     def plan(self, call: Call, request: pb.PlanRequest) -> None:
         _, _, requirements = _parse_spec(request.group, "group.")
-        namespace = call.principal.resolve_namespace(request.namespace)
+        namespace = (caller := call.principal).resolve_namespace(request.namespace)
         with self._scheduler.nodes.supposing(parse_hypothetical(request.hypothetical_nodes)):
-            explanation = self._scheduler.plan(requirements, namespace, call.principal.name)
+            explanation = self._scheduler.plan(requirements, namespace, caller.name, caller.is_user)
         call.finish(pb.PlanResponse(explanation=explanation))
 
     def _change(

@@ -1,5 +1,6 @@
 """The handlers of `NodeService`."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,6 +23,7 @@ from gcs.server.telemetry import audit
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument, quote
 from gcs_common.model.nodes import check_status, parse_node
+from gcs_common.transport import local
 from gcs_common.transport.trust import Address, agent_name
 from gcs_protos.v1 import node_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Node, NodeSpec
@@ -47,6 +49,8 @@ class NodeService:
         self._quarantine = quarantine
         self._listings = listings
         self._certificate_lifetime = settings.certificate_lifetime
+        folder = (settings.data_dir or local.default_data_dir()).expanduser().resolve()
+        self._data_dir = os.fsencode(folder).decode(errors="replace")
         self._host = public_host(Address.parse(settings.listen))
 
     def enroll_agent(self, call: Call, request: pb.EnrollAgentRequest) -> None:
@@ -66,6 +70,8 @@ class NodeService:
                 return_secret=return_secret(self._identity, agent_id, self._state.term),
                 renew_after=lifetime * RENEWAL_POINT,
                 daemon_host=self._host,
+                is_admin=call.principal.role is Role.ADMIN,
+                data_dir=self._data_dir,
             )
         )
 

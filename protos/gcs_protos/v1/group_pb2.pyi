@@ -438,6 +438,7 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     ARRAY_ID_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     RESTART_BY_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """Chosen by the daemon and never reused."""
     name: builtins.str
@@ -496,6 +497,8 @@ class PlacementGroupTableData(google.protobuf.message.Message):
     """The job array that it runs a member of, if any. Such groups upgrade one at a time."""
     restart_by: builtins.float
     """Until then it looks for other nodes than those, and its job does not start again. Otherwise 0."""
+    by_user: builtins.bool
+    """A user token asked for it, so it gets no node with the label "gcs-placement/admins-only"."""
     @property
     def scheduling_strategy(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Requirements only: the options, best first, with inherited fields filled in. Scheduling
@@ -591,9 +594,10 @@ class PlacementGroupTableData(google.protobuf.message.Message):
         array_id: builtins.str = ...,
         failures: collections.abc.Iterable[Global___WorkFailure] | None = ...,
         restart_by: builtins.float = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "notice", b"notice", "planned_move", b"planned_move", "policy", b"policy", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "array_id", b"array_id", "bundles", b"bundles", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "failures", b"failures", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "restart_by", b"restart_by", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "array_id", b"array_id", "bundles", b"bundles", "by_user", b"by_user", "create_time", b"create_time", "displaced", b"displaced", "endpoints", b"endpoints", "epoch", b"epoch", "failures", b"failures", "forgotten_events", b"forgotten_events", "grants", b"grants", "held_seconds", b"held_seconds", "held_since", b"held_since", "history", b"history", "infeasible", b"infeasible", "lapse_time", b"lapse_time", "lapsed_reservations", b"lapsed_reservations", "last_notice_id", b"last_notice_id", "lease_id", b"lease_id", "loans", b"loans", "name", b"name", "namespace", b"namespace", "next_upgrade_time", b"next_upgrade_time", "notice", b"notice", "owner", b"owner", "passed_over", b"passed_over", "patient_since", b"patient_since", "pause_requested", b"pause_requested", "place_time", b"place_time", "placement_group_id", b"placement_group_id", "planned_move", b"planned_move", "policy", b"policy", "recent_upgrades", b"recent_upgrades", "removal_cause", b"removal_cause", "reservation", b"reservation", "restart_by", b"restart_by", "revision", b"revision", "scheduling_strategy", b"scheduling_strategy", "sequence", b"sequence", "state", b"state", "waiting_since", b"waiting_since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___PlacementGroupTableData: typing_extensions.TypeAlias = PlacementGroupTableData

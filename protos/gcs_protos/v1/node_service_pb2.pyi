@@ -50,6 +50,8 @@ class EnrollAgentResponse(google.protobuf.message.Message):
     RETURN_SECRET_FIELD_NUMBER: builtins.int
     RENEW_AFTER_FIELD_NUMBER: builtins.int
     DAEMON_HOST_FIELD_NUMBER: builtins.int
+    IS_ADMIN_FIELD_NUMBER: builtins.int
+    DATA_DIR_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Names the agent in later calls."""
     cluster_id: builtins.str
@@ -66,6 +68,10 @@ class EnrollAgentResponse(google.protobuf.message.Message):
     """The host by which other machines reach the daemon, if they can. An agent on the daemon's own
     machine listens there too.
     """
+    is_admin: builtins.bool
+    """The caller's token is an admin's, which work on its node could read."""
+    data_dir: builtins.str
+    """The folder, on the daemon's machine, that holds its admin token."""
     def __init__(
         self,
         *,
@@ -76,8 +82,10 @@ class EnrollAgentResponse(google.protobuf.message.Message):
         return_secret: builtins.str = ...,
         renew_after: builtins.float = ...,
         daemon_host: builtins.str = ...,
+        is_admin: builtins.bool = ...,
+        data_dir: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "certificate", b"certificate", "cluster_id", b"cluster_id", "daemon_host", b"daemon_host", "private_key", b"private_key", "renew_after", b"renew_after", "return_secret", b"return_secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "certificate", b"certificate", "cluster_id", b"cluster_id", "daemon_host", b"daemon_host", "data_dir", b"data_dir", "is_admin", b"is_admin", "private_key", b"private_key", "renew_after", b"renew_after", "return_secret", b"return_secret"]) -> None: ...
 
 Global___EnrollAgentResponse: typing_extensions.TypeAlias = EnrollAgentResponse
 

@@ -160,8 +160,11 @@ class StoredJob(google.protobuf.message.Message):
     LEASE_ID_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
     SPOOLS_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     """The lease whose end cancels it."""
+    by_user: builtins.bool
+    """A user token submitted it, or the job that it runs again."""
     @property
     def record(self) -> gcs_protos.v1.job_pb2.JobRecord:
         """What clients read."""
@@ -191,9 +194,10 @@ class StoredJob(google.protobuf.message.Message):
         lease_id: builtins.str = ...,
         awaited: collections.abc.Iterable[builtins.str] | None = ...,
         spools: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        by_user: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group", "record", b"record"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "env", b"env", "group", b"group", "lease_id", b"lease_id", "record", b"record", "spools", b"spools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "by_user", b"by_user", "env", b"env", "group", b"group", "lease_id", b"lease_id", "record", b"record", "spools", b"spools"]) -> None: ...
 
 Global___StoredJob: typing_extensions.TypeAlias = StoredJob
 

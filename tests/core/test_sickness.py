@@ -34,7 +34,7 @@ def convict(world, node_id):
     world.succeed(group)
 
 
-def run_jobs(world, count, at_once, fails, restarts=3, seconds=100, fails_after=1):
+def run_jobs(world, count, at_once, fails, restarts=3, ticks=5, fails_after=1, tick=1):
     """Drive jobs to their ends. Returns how many succeeded, and the node of each failure."""
     live, succeeded, failures = {}, 0, []
     while count or live:
@@ -48,21 +48,24 @@ def run_jobs(world, count, at_once, fails, restarts=3, seconds=100, fails_after=
                 failures.append(group.nodes[0])
                 live[group] = [progress[0] + 1, 0]
                 (world.fail if progress[0] < restarts else world.remove)(group)
-            elif not is_bad and progress[1] >= seconds:
+            elif not is_bad and progress[1] >= ticks:
                 world.succeed(group)
                 succeeded += 1
             if group.state == "REMOVED":
                 del live[group]
-        world.wait(1)
+        world.wait(tick)
     return succeeded, failures
 
 
 @pytest.mark.parametrize("at_once", [False, True])
-@pytest.mark.parametrize("fails_after", [1, 5])
-def test_one_sick_node_among_four_costs_twenty_jobs_few_attempts(world, at_once, fails_after):
-    world.add_nodes("abcd", GPU=2)
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize(("fails_after", "tick"), [(1, 1), (5, 1), (1, 500)])
+def test_one_sick_node_among_four_costs_twenty_jobs_few_attempts(
+    world, at_once, gpus, fails_after, tick
+):
+    world.add_nodes("abcd", GPU=gpus)
     succeeded, failures = run_jobs(
-        world, 20, at_once, lambda node, _: node == "a", 1, 5, fails_after
+        world, 20, at_once, lambda node, _: node == "a", 1, 5, fails_after, tick
     )
     assert succeeded == 20 and 1 <= len(failures) <= 3 and marked(world) == {"a"}
 
@@ -144,6 +147,7 @@ def test_on_a_full_cluster_a_job_keeps_its_place_and_evicts_nobody(world):
     world.add_nodes("ab", GPU=1)
     group, other = world.create(gpu(1), priority=1), world.create(gpu(1), preemptible=True)
     waiting, epoch = world.create(gpu(1)), group.epoch
+    world.wait(600)
     for patience in (30, 60):
         world.fail(group)
         world.restart()
@@ -157,6 +161,35 @@ def test_on_a_full_cluster_a_job_keeps_its_place_and_evicts_nobody(world):
     assert (group.nodes, waiting.nodes, group.restart_by) == (["b"], ["a"], 0)
     (event,) = [event for event in group.history if event.kind == GroupEvent.RELEASED]
     assert event.cause == "its job had failed on node a"
+
+
+def test_a_job_that_fails_early_lets_the_next_try_its_node(world):
+    world.add_nodes("ab", GPU=1)
+    group, other = world.create(gpu(1)), world.create(gpu(1))
+    world.fail(group)
+    world.wait(31)
+    assert group.nodes == ["a"], "nobody else wanted it"
+    first, second = world.create(gpu(1)), world.create(gpu(1))
+    world.fail(group)
+    world.wait(61)
+    assert (group.state, first.nodes) == ("RESCHEDULING", ["a"])
+    world.remove(other)
+    assert (group.nodes, second.state) == (["b"], "PENDING")
+
+
+@pytest.mark.parametrize(("sibling", "seconds"), [("ann", 20460), ("bob", 60)])
+def test_avoidance_without_proof_goes_on_for_a_time_if_like_jobs_run_elsewhere(
+    world, sibling, seconds
+):
+    world.add_nodes("ab", GPU=2)
+    create_on(world, "b", gpu(2), owner=sibling)
+    for group in [world.create(gpu(1), owner="ann") for _ in range(2)]:
+        world.fail(group)
+    world.restart()
+    world.wait(seconds - 1)
+    assert avoided(world) == {"a"}
+    world.wait(1)
+    assert not avoided(world)
 
 
 def test_a_job_does_not_start_again_on_a_node_that_is_unhealthy(world):

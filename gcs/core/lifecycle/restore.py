@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
+from gcs.core.lifecycle import sickness
 from gcs.core.placement import Slot
 from gcs.core.queue.requests import overdue_at
 from gcs.core.state import node_transitions, transitions
@@ -29,6 +30,8 @@ def restore(state: ClusterState, groups: Iterable[bytes], nodes: Iterable[bytes]
         for field in _UNSTORED:
             node.ClearField(field)
         node_transitions.add(state, node, restored=True)
+    for sick in state.sick:
+        sickness.renew_when_due(state, sick)
     placed: list[tuple[Group, GroupPlacement]] = []
     planning: list[tuple[Group, Record]] = []
     for record in map(Record.FromString, groups):

@@ -25,6 +25,9 @@ _RECENT = 600.0
 _PATIENCE_DOUBLINGS = 4
 _ONE_LOOK = 0.1
 """Long enough to take other nodes that are free now."""
+_STAND_BACK = 1.0
+"""Long enough for a group that waits to take what a job has given up."""
+_TOGETHER = 60.0
 _GROWTH, _MOST_GROWTHS = 4, 5
 _ACCUSERS = 2
 _ONCE_SICK = "jobs that had failed here then succeeded elsewhere"
@@ -39,7 +42,8 @@ def work_failed(state: ClusterState, group: Group, node: NodeInfo) -> None:
     earlier = group.status.failures
     is_repeat = earlier and earlier[-1].node_id == node.id and now - earlier[-1].time < _RECENT
     repeats = earlier[-1].repeats + 1 if is_repeat else 0
-    failure = WorkFailure(node.id, placement.option_index, now, repeats)
+    is_early = now - placement.time < _RECENT or bool(is_repeat and earlier[-1].early)
+    failure = WorkFailure(node.id, placement.option_index, now, repeats, is_early)
     failures = (*(f for f in earlier if f.node_id != node.id), failure)[-_KEPT_FAILURES:]
     patience = state.settings.restart_patience * (1 << min(repeats, _PATIENCE_DOUBLINGS))
     if earlier and earlier[-1].cleared and earlier[-1].node_id != node.id:
@@ -97,15 +101,55 @@ def reconcile(state: ClusterState, group: Group) -> None:
         _set_failures(state, group, ())
     if not status.restart_by or (status.move and status.move.reason == Notice.RESTART):
         return
-    failed_on = state.failed_nodes(group)
-    if failed_on and state.clock.now < status.restart_by:
+    failed_on, placement = state.failed_nodes(group), status.placement
+    if (failed_on or not placement) and state.clock.now < status.restart_by:
         return
     transitions.await_other_nodes(state, group, 0)
-    if status.placement and (faulty := [node for node in failed_on if node.is_faulty]):
+    if placement and (faulty := [node for node in failed_on if node.is_faulty]):
         is_partial = group.divisible and status.phase is not Phase.PREPARED
         transitions.cancel_move(state, group)
-        indexes = status.placement.on(faulty) if is_partial else None
-        transitions.release(state, group, indexes, Notice.RESTART)
+        transitions.release(
+            state, group, placement.on(faulty) if is_partial else None, Notice.RESTART
+        )
+    elif len(failed_on) == len(group.nodes) == 1 and _may_never_have_worked(status.failures[-1]):
+        # Trying again would tell nothing new, but the next job to wait can test the node. A gang
+        # stays, since it would lose its other nodes too.
+        transitions.cancel_move(state, group)
+        transitions.release(state, group, None, Notice.RESTART)
+        transitions.await_other_nodes(state, group, state.clock.now + _STAND_BACK)
+
+
+def renew_when_due(state: ClusterState, node: NodeInfo) -> None:
+    """Have an unproven avoidance looked at again as it ends."""
+    if node.record.sickness.unproven:
+        state.clock.set(
+            (node, "renewal"), node.record.sickness.until, lambda _: _renew(state, node)
+        )
+
+
+def _renew(state: ClusterState, node: NodeInfo) -> None:
+    """While the jobs that would prove it are still to end, reopening would only waste others."""
+    sickness, accusers = node.record.sickness, _accusers(state, node.id)
+    is_due = node.alive and sickness.unproven and state.clock.now >= sickness.until
+    early = [group for group in accusers if group.status.failures[0].early]
+    is_likely = is_due and len(early) >= _ACCUSERS and sickness.count < _MOST_GROWTHS
+    if is_likely and any(_runs_well_elsewhere(state, g, node) for g in early[:_ACCUSERS]):
+        _strike(state, node, sickness.cause, proven=False)
+
+
+def _runs_well_elsewhere(state: ClusterState, group: Group, node: NodeInfo) -> bool:
+    """Whether a job, or one that was submitted along with it, is running on other nodes."""
+    return any(
+        peer.nodes
+        and node not in peer.nodes
+        and peer.failed_on <= {node.id}
+        and abs(peer.status.create_time - group.status.create_time) < _TOGETHER
+        for peer in _peers(state, group)
+    )
+
+
+def _may_never_have_worked(failure: WorkFailure) -> bool:
+    return failure.early and not failure.cleared
 
 
 def _fits_elsewhere(state: ClusterState, group: Group) -> bool:
@@ -123,15 +167,20 @@ def _fits_elsewhere(state: ClusterState, group: Group) -> bool:
 
 def _if_failing_widely(state: ClusterState, group: Group) -> list[Group]:
     """The groups of one owner that have failed lately, if that is on most of the owner's nodes."""
-    owner, since = (group.spec.namespace, group.spec.owner), state.clock.now - _RECENT
     failing, bad, used = list[Group](), set[str](), set[str]()
-    for peer in dict.fromkeys([group, *islice(reversed(state.placed), _PEERS_SCANNED)]):
-        if (peer.spec.namespace, peer.spec.owner) == owner:
-            used.update(node.id for node in islice(peer.nodes, _PEERS_SCANNED))
-            if (failures := peer.status.failures) and failures[-1].time > since:
-                failing.append(peer)
-                bad.add(failures[-1].node_id)
+    for peer in _peers(state, group):
+        used.update(node.id for node in islice(peer.nodes, _PEERS_SCANNED))
+        if (failures := peer.status.failures) and state.clock.now - failures[-1].time < _RECENT:
+            failing.append(peer)
+            bad.add(failures[-1].node_id)
     return failing if len(bad) > max(1, len(used - bad)) else []
+
+
+def _peers(state: ClusterState, group: Group) -> list[Group]:
+    """A group, and those of its owner that are among the last to have been placed."""
+    latest = dict.fromkeys([group, *islice(reversed(state.placed), _PEERS_SCANNED)])
+    namespace, owner = group.spec.namespace, group.spec.owner
+    return [g for g in latest if g.spec.owner == owner and g.spec.namespace == namespace]
 
 
 def _accusers(state: ClusterState, node_id: str) -> list[Group]:
@@ -165,17 +214,23 @@ def _convict(state: ClusterState, node: NodeInfo, failure: WorkFailure, other: N
     sickness = node.record.sickness
     if failure.time > sickness.until:
         _strike(state, node, cause, proven=True)
-    elif sickness.unproven:  # It has been avoided for this failure already.
-        proven = Sickness(count=sickness.count, until=sickness.until, cause=cause)
+    elif sickness.unproven:  # This failure has been counted already.
+        proven = Sickness(count=sickness.count, until=_end(state, sickness.count), cause=cause)
         node_transitions.set_sickness(state, node, proven)
 
 
 def _strike(state: ClusterState, node: NodeInfo, cause: str, *, proven: bool) -> None:
     old = node.record.sickness
-    seconds = state.settings.sick_backoff * _GROWTH ** min(old.count, _MOST_GROWTHS)
-    new = Sickness(count=old.count + 1, until=state.clock.now + seconds, cause=cause)
+    new = Sickness(count=old.count + 1, until=_end(state, old.count + 1), cause=cause)
     new.unproven = 0 if proven else old.unproven + 1
     node_transitions.set_sickness(state, node, new)
+    renew_when_due(state, node)
+
+
+def _end(state: ClusterState, count: int) -> float:
+    """When a node is next used, if it is now avoided for the `count`th time."""
+    growth: int = _GROWTH ** min(count - 1, _MOST_GROWTHS)
+    return state.clock.now + state.settings.sick_backoff * growth
 
 
 def _lessened(state: ClusterState, sickness: Sickness, strikes: int) -> Sickness:

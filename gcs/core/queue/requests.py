@@ -25,7 +25,7 @@ def request_of(
         return None
     fixed: tuple[Slot | None, ...] = ()
     if placement is None:
-        kind, allowed, ready = RequestKind.NEW, allowed_options(group, now), True
+        kind, allowed, ready = RequestKind.NEW, allowed_options(group, now), not status.restart_by
         if move:
             allowed = tuple(index for index in allowed if index <= move.proposal.option_index)
     elif move and move.reason in (Notice.UPGRADE, Notice.DRAIN, Notice.RESTART):

@@ -53,6 +53,7 @@ class WorkFailure(NamedTuple):
     option_index: int
     time: float
     repeats: int
+    early: bool
     cleared: bool = False
 
 

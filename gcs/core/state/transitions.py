@@ -508,7 +508,7 @@ def _vacate(state: ClusterState, group: Group) -> None:
     waiting = Phase.RESCHEDULING if status.displaced else Phase.PENDING
     status.phase, status.placement = Phase.PAUSED if status.pause_requested else waiting, None
     status.held_seconds += state.clock.now - status.held_since
-    status.held_since = 0.0
+    status.held_since = status.restart_by = 0.0
     del state.placed[group]
 
 

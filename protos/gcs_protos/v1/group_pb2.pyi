@@ -330,6 +330,7 @@ class WorkFailure(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     REPEATS_FIELD_NUMBER: builtins.int
     CLEARED_FIELD_NUMBER: builtins.int
+    EARLY_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """The node of the rank that failed first."""
     option_index: builtins.int
@@ -340,6 +341,8 @@ class WorkFailure(google.protobuf.message.Message):
     """How many failures there came just before that one."""
     cleared: builtins.bool
     """It does not count against the node."""
+    early: builtins.bool
+    """It came within ten minutes of the placement, so the node may never have worked."""
     def __init__(
         self,
         *,
@@ -348,8 +351,9 @@ class WorkFailure(google.protobuf.message.Message):
         time: builtins.float = ...,
         repeats: builtins.int = ...,
         cleared: builtins.bool = ...,
+        early: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "node_id", b"node_id", "option_index", b"option_index", "repeats", b"repeats", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "early", b"early", "node_id", b"node_id", "option_index", b"option_index", "repeats", b"repeats", "time", b"time"]) -> None: ...
 
 Global___WorkFailure: typing_extensions.TypeAlias = WorkFailure
 

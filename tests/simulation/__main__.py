@@ -8,6 +8,7 @@ from tests.simulation.backlog import Backlog
 from tests.simulation.jobs import JobSimulation
 from tests.simulation.quotas import QuotaSimulation
 from tests.simulation.simulation import Simulation
+from tests.simulation.streams import owed_gang_waits
 from tests.simulation.teams import Lab
 
 
@@ -24,7 +25,11 @@ def main():
     if seeds := given.backlog or given.teams:
         for seed in range(given.seed, given.seed + seeds):
             print(f"seed {seed}", flush=True)
-            Backlog(seed).run(hours=24) if given.backlog else Lab(seed).run()
+            if given.backlog:
+                Backlog(seed).run(hours=24)
+            else:
+                Lab(seed).run()
+                owed_gang_waits(seed)
         print(f"no fault in {seeds} seeds")
         return
 

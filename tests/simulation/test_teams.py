@@ -2,9 +2,10 @@
 
 import pytest
 
-from gcs.core.policy import reclaim
+from gcs.core.policy import backfill, reclaim
 from gcs.core.policy.allowance import Allowance, Bound
 from gcs.core.state.group import Group
+from tests.simulation.streams import owed_gang_waits
 from tests.simulation.teams import Lab
 
 
@@ -15,6 +16,14 @@ def test_limits_hold_and_guarantees_arrive_without_a_cycle_of_evictions():
         if not unseen:
             break
     assert not unseen
+
+
+def test_an_owed_gang_gets_past_streams_only_because_it_lends_to_no_guarantee(monkeypatch):
+    assert owed_gang_waits(16) > 0
+    around = backfill.around
+    monkeypatch.setattr(backfill, "around", lambda *arguments: around(*arguments[:4]))
+    with pytest.raises(AssertionError, match="starves"):
+        owed_gang_waits(16)
 
 
 def without_limits(rooms):

@@ -17,6 +17,7 @@ SUITES = [
     "scale",
     "teams",
     "recovery",
+    "machines",
     "explain",
     "dashboard",
 ]

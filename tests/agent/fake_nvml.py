@@ -34,15 +34,19 @@ class Machine:
             (folder / "new").replace(folder / name)
 
 
-@pytest.fixture(scope="session")
-def driver(tmp_path_factory):
-    """A folder like that in which GKE mounts the driver."""
-    folder, name = tmp_path_factory.mktemp("nvidia"), "libnvidia-ml.so.1"
+def build_driver(folder):
+    """Make a folder like that in which GKE mounts the driver."""
+    name = "libnvidia-ml.so.1"
     (folder / "lib64").mkdir()
     build = [from_debian(["cc", "gcc"], ["gcc", "libc6-dev"]), Path(__file__).with_name("nvml.c")]
     build += ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / "lib64" / name]
     subprocess.run(build, check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    return build_driver(tmp_path_factory.mktemp("nvidia"))
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def _describe(event: GroupEvent, record: PlacementGroupTableData) -> str:
         GroupEvent.RESUMED: "resumed",
         GroupEvent.REMOVED: "removed",
         GroupEvent.RESERVATION_LAPSED: "its reservation lapsed",
+        GroupEvent.THAWED: "its work was frozen and thawed",
     }.get(event.kind, "changed")
     cause = record.removal_cause if event.kind == GroupEvent.REMOVED else event.cause
     return f"{action}{' ' if cause.startswith('by ') else ': '}{cause}" if cause else action

@@ -11,13 +11,16 @@ from typing import TypeVar
 import structlog
 
 from gcs.agent.execution import self_test
+from gcs.agent.execution.files import DeadlineFile
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
 from gcs.agent.execution.service import make_router
 from gcs.agent.health import Health
 from gcs.agent.host import admin_token, container, offer
 from gcs.agent.link.certificate import Certificate
+from gcs.agent.link.fencer import Fencer
 from gcs.agent.link.link import Link, enroll
+from gcs.agent.link.peers import PeerNetwork, PeerService
 from gcs.agent.notice import NoticeCommand
 from gcs.agent.settings import NodeSettings
 from gcs.rpc import listen, make_server, raise_descriptor_limit
@@ -107,8 +110,10 @@ async def _serve(
     spec.status.CopyFrom(health.status())
 
     raise_descriptor_limit()
-    holder = BundleHolder(gpus, scratch, health.work_failed)
-    server = make_server(make_router(holder), _KEEPALIVE)
+    deadline = cleanup.enter_context(closing(DeadlineFile()))
+    fencer = cleanup.enter_context(closing(Fencer(PeerNetwork(connection), deadline.set)))
+    holder = BundleHolder(gpus, scratch, health.work_failed, deadline.descriptor)
+    server = make_server(make_router(holder, PeerService(fencer), identity.peer_secret), _KEEPALIVE)
     certificate = Certificate(identity)
     cleanup.callback(asyncio.create_task(certificate.keep_fresh(connection)).cancel)
     daemon = offer.as_others_see(target.addresses[0], identity.daemon_host)
@@ -116,7 +121,7 @@ async def _serve(
     advertised = offer.advertised_address(settings, bound, daemon)
     offer.add_implicit_resources(spec, settings, advertised.host)
     await server.start()
-    link = Link(connection, identity, holder, advertised.target)
+    link = Link(connection, identity, holder, advertised.target, fencer=fencer)
     # Submitters lose the connection before their work is killed, and so blame the node.
     cleanup.push_async_callback(_retire, link)
     cleanup.push_async_callback(holder.close)

@@ -228,6 +228,11 @@ class Scheduler:
             node_transitions.mark_dead(self._state, node, cause)
             self._cycle.feasibility.node_died(node)
 
+    def node_thawed(self, node_id: str, seconds: float) -> None:
+        """Take a node's word that its work was frozen for so long."""
+        for group in self._state.residents[node := self._node(node_id)]:
+            transitions.note_thaw(self._state, group, node, seconds)
+
     def set_reachable(self, node_id: str, reachable: bool) -> None:
         """An unreachable node keeps its bundles, and takes no new ones."""
         node = self._state.nodes.get(node_id)

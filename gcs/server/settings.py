@@ -58,6 +58,9 @@ class Settings(core.SchedulerSettings):
         90 * 86400.0, "Seconds that the daemon's and agents' certificates last. They renew early."
     )
     node_timeout: float = _setting(15.0, "Seconds of silence after which a node is dead.")
+    partition_timeout: float = _setting(
+        300.0, "Seconds of silence after which a node is dead even if its peers are silent too."
+    )
     lease_grace: float = _setting(
         15.0, "Seconds for which a lease outlives a connection that has closed."
     )

@@ -75,7 +75,7 @@ class Term:
         tokens = TokenService(loop, identity, router, listings)
         table = spool.users = JobTable(state, store)
         jobs = self.jobs = JobController(
-            loop, table, identity, leases, spool, settings.job_retention
+            loop, table, identity, agents, leases, spool, settings.job_retention
         )
         loop.observers = [agents, watches, leases, listings, polls, tokens, jobs, AuditLog(loop)]
         loop.observers.append(BusyPoll(settings.busy_poll))

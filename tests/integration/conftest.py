@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,7 @@ from gcs_common.transport.target import Target
 from gcs_protos.v1.autoscaler_service_pb2_grpc import AutoscalerServiceStub
 from gcs_protos.v1.group_service_pb2_grpc import PlacementGroupServiceStub
 from gcs_protos.v1.node_service_pb2_grpc import NodeServiceStub
+from tests.integration.lan import ISOLATED
 from tests.integration.working import (  # noqa: F401
     background,
     marks,
@@ -27,6 +30,14 @@ def shared_cluster():
     """One daemon for a module whose tests change nothing, or nothing that another reads."""
     with LocalCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        pytest.skip("needs util-linux and iproute2")
+    if subprocess.run([*ISOLATED, "ip", "link", "add", "type", "veth"]).returncode:
+        pytest.skip("this user may not make network namespaces")
 
 
 @pytest.fixture

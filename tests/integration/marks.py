@@ -37,7 +37,15 @@ class Marks:
 
 
 def is_running(pid):
+    return _state(pid) != "Z"
+
+
+def is_frozen(pid):
+    return _state(pid) == "T"
+
+
+def _state(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return "Z"

@@ -43,6 +43,7 @@ ALL_PATHS = paths_of(
     ).DESCRIPTOR.services_by_name.values()
 )
 AGENT_PATHS = [path for path in ALL_PATHS if "TaskService" in path]
+ASK_PEER = "/gcs.v1.PeerService/AskPeer"
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,7 @@ def create(caller, name="", **fields):
 
 def test_the_table_of_roles_names_exactly_the_methods_that_are_served():
     assert set(access.ROLES) == set(DAEMON_PATHS)
-    assert set(ALL_PATHS) <= {*DAEMON_PATHS, *AGENT_PATHS, path_of(MultiplexRequest)}
+    assert set(ALL_PATHS) <= {*DAEMON_PATHS, *AGENT_PATHS, ASK_PEER, path_of(MultiplexRequest)}
 
 
 def test_a_method_that_is_missing_from_the_table_is_refused_even_to_an_admin():
@@ -135,6 +136,26 @@ def test_every_method_of_an_agent_needs_the_secret_of_a_group_that_it_holds(gcs_
             for secret in (None, "", "wrong", admins, elsewhere._view.secret):
                 assert agent.status(path, b"", secret) == "UNAUTHENTICATED", (path, secret)
             assert agent.status(path, UNDECODABLE, held._view.secret) == "INVALID_ARGUMENT", path
+
+
+def test_a_peers_secret_asks_one_agent_one_question_and_nothing_else_may(gcs_cluster, client):
+    gcs_cluster.add_node({"CPU": 1})
+    held = client.placement_group(CPU)
+    assert held.wait()
+    (endpoint,) = held.table().endpoints
+    with Caller(gcs_cluster.address, gcs_cluster.token) as daemon:
+        own, others = (
+            daemon.call(node_pb.EnrollAgentRequest(agent_id=agent_id)).peer_secret
+            for agent_id in (endpoint.agent_id, "")
+        )
+        assert daemon.status(DAEMON_PATHS[0], b"", own) == "UNAUTHENTICATED"
+    with Caller(endpoint.address, gcs_cluster.token, endpoint.agent_id) as agent:
+        assert agent.status(ASK_PEER, b"", own) == "OK"
+        assert agent.status(ASK_PEER, b"", held._view.secret) == "PERMISSION_DENIED"
+        for secret in (None, "", "wrong", others):
+            assert agent.status(ASK_PEER, b"", secret) == "UNAUTHENTICATED"
+        for path in AGENT_PATHS:
+            assert agent.status(path, b"", own) == "PERMISSION_DENIED", path
 
 
 def test_a_user_cannot_see_or_touch_another_namespace(caller):

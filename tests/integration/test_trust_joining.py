@@ -1,24 +1,15 @@
 """Joining from other machines, which are network namespaces that nothing else can reach."""
 
 import re
-import shutil
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-# When the first process of a PID namespace ends, so do all the others.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+from tests.integration.lan import ISOLATED, run_isolated
 
-
-@pytest.fixture(scope="module", autouse=True)
-def namespaces():
-    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-        pytest.skip("needs util-linux and iproute2")
-    if subprocess.run([*ISOLATED, "ip", "link", "add", "type", "veth"]).returncode:
-        pytest.skip("this user may not make network namespaces")
+pytestmark = pytest.mark.usefixtures("namespaces")
 
 
 def secrets_in(join_file):
@@ -29,8 +20,7 @@ def secrets_in(join_file):
 
 
 def test_the_printed_commands_join_a_node_and_a_client_that_reaches_every_node(tmp_path):
-    script = Path(__file__).with_name("three_machines.py")
-    ran_on = subprocess.check_output([*ISOLATED, sys.executable, "-P", script, tmp_path], text=True)
+    ran_on = run_isolated("three_machines", tmp_path)
     assert sorted(ran_on.split()) == ["10.9.0.1", "10.9.0.2"]
     log = (tmp_path / "daemon.log").read_text()
     assert "10.9.0.3" in log

@@ -4,11 +4,12 @@ import os
 import pty
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+
+from tests.integration.lan import Lan
 
 CLIENT = """
 import gcs_client, psutil
@@ -22,28 +23,9 @@ with gcs_client.connect() as client:
 """
 
 
-def main(folder, stack):
-    def start(command, **keywords):
-        process = stack.enter_context(subprocess.Popen(command, text=True, **keywords))
-        stack.callback(process.send_signal, signal.SIGINT)
-        return process
-
-    def machine(number):
-        """The words that run a shell command on a new machine of the same network."""
-        hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        holder = start(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        holder.stdout.readline()
-        inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net", "sh", "-ec"]
-        ip(f"link add port{number} type veth peer name lan netns {holder.pid}")
-        ip(f"link set port{number} master lan up")
-        setup = f"ip addr add 10.9.0.{number}/24 dev lan; ip link set lan up; ip link set lo up"
-        subprocess.check_call([*inside, setup])
-        return inside
-
-    for words in ("link add lan type bridge", "addr add 10.9.0.1/24 dev lan"):
-        ip(words)
-    ip("link set lan up"), ip("link set lo up")
-    node_machine, client_machine = machine(2), machine(3)
+def main(folder, lan):
+    start, stack = lan.start, lan.stack
+    node_machine, client_machine = lan.machine(2), lan.machine(3)
 
     terminal, screen = pty.openpty()
     up = ["gcs", "up", "--listen=0.0.0.0:7420", f"--data-dir={folder}/data", "--no-local"]
@@ -62,11 +44,6 @@ def main(folder, stack):
     subprocess.check_call([*client_machine, f"{client_line}; {python}"], cwd=folder)
 
 
-def ip(words):
-    subprocess.check_call(["ip", *words.split()])
-
-
 if __name__ == "__main__":
-    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with ExitStack() as cleanup:
-        main(Path(sys.argv[1]), cleanup)
+        main(Path(sys.argv[1]), Lan(cleanup))

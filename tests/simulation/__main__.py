@@ -5,6 +5,7 @@ import itertools
 import random
 
 from tests.simulation.backlog import Backlog
+from tests.simulation.cuts import CutSimulation
 from tests.simulation.jobs import JobSimulation
 from tests.simulation.quotas import QuotaSimulation
 from tests.simulation.simulation import Simulation
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("--backlog", type=int, metavar="SEEDS", help="simulate long jobs instead")
     parser.add_argument("--teams", type=int, metavar="SEEDS", help="simulate quotas instead")
     parser.add_argument("--jobs", action="store_true", help="run jobs, in place of bare groups")
+    parser.add_argument("--cuts", type=int, metavar="SEEDS", help="cut the network instead")
     given = parser.parse_args()
     print(f"from seed {given.seed}", flush=True)
     if seeds := given.backlog or given.teams:
@@ -31,6 +33,14 @@ def main():
                 Lab(seed).run()
                 owed_gang_waits(seed)
         print(f"no fault in {seeds} seeds")
+        return
+
+    if given.cuts:
+        margins = []
+        for seed in range(given.seed, given.seed + given.cuts):
+            margins += CutSimulation(seed, given.verbose).run().margins
+        least = f"at least {min(margins):.1f} s" if margins else "never"
+        print(f"no fault in {given.cuts} cuts; replacements started {least} after a freeze")
         return
 
     events = 0

@@ -29,8 +29,12 @@ class Agent:
         identity = EnrollAgentResponse(
             agent_id=new_node_id(), cluster_id=simulation.identity.cluster_id
         )
-        self.link = Link(self.line, identity, self, f"127.0.0.1:{port}")
-        self._beat()
+        with self.process.running():
+            self.link = self._link(identity, port)
+            self._beat()
+
+    def _link(self, identity, port):
+        return Link(self.line, identity, self, f"127.0.0.1:{port}")
 
     def add_node(self):
         pick = self._random.choice

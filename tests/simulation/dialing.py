@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from gcs_common.model.errors import Unavailable, from_status
 from gcs_common.transport.methods import path_of
 from gcs_protos.v1.multiplex_service_pb2 import CallFrame, MultiplexRequest
-from tests.simulation.network import Stream
+from tests.simulation.network import CONNECT_TIMEOUT, Stream
 
 
 class SimulatedDialer:
@@ -74,7 +74,9 @@ class PlainCall:
 
     def _send(self):
         agent, request = self.agent, self._call.request
-        if not agent.process.alive or self._simulation.timeline.now < agent.unreachable_until:
+        if not self._simulation.connected(self.process, agent.process):
+            self.process.call_later(CONNECT_TIMEOUT, self.broken)
+        elif not agent.process.alive or self._simulation.timeline.now < agent.unreachable_until:
             self.broken()
         elif self._open:
             identify = partial(agent.holder.authenticate, self._secret)

@@ -20,6 +20,8 @@ _NODES, _JOBS = 4, 7
 
 
 class JobSimulation(Simulation):
+    lifetimes = (0, 0.01, 1, 5, 5, 40, 1e9)
+
     def __init__(self, seed, verbose=False):
         super().__init__(seed, verbose)
         self.has_pools = False

@@ -15,6 +15,7 @@ from gcs_protos.v1.multiplex_service_pb2 import MultiplexRequest
 from gcs_protos.v1.node_service_pb2 import ReportAgentRequest
 
 ADMIN = Principal("admin", Role.ADMIN, token_id="1")
+CONNECT_TIMEOUT = 5
 
 
 class Pipe:
@@ -50,9 +51,9 @@ class Stream:
 
     def __init__(self, simulation, line, server, identify=lambda: ADMIN):
         self._simulation, self._line, self._identify = simulation, line, identify
-        self._router = server.router
-        self._up = Pipe(simulation, server.process)
-        self._down = Pipe(simulation, line.process)
+        self._router, self.server = server.router, server.process
+        self._up = simulation.pipe(line.process, server.process)
+        self._down = simulation.pipe(server.process, line.process)
         self._calls = {}
         self._reports = []
 
@@ -71,6 +72,12 @@ class Stream:
         if self._up.open:
             self._up.shut(self._close_calls)
             self._down.shut(self._line.broken)
+
+    def abandon(self):
+        """The caller gives up on it, without waiting for the network."""
+        self.cut()
+        self._down.drop()
+        self._line.broken()
 
     def admit(self, call, size):
         pass
@@ -126,7 +133,9 @@ class Line(Connection):
 
     def _connect(self):
         simulation = self._simulation
-        if simulation.daemon.process.alive and simulation.timeline.now >= self.partitioned_until:
+        if not simulation.connected(self.process, simulation.daemon.process):
+            self.process.call_later(CONNECT_TIMEOUT, self.broken)
+        elif simulation.daemon.process.alive and simulation.timeline.now >= self.partitioned_until:
             self.stream = Stream(simulation, self, simulation.daemon, lambda: self._principal)
             self._resume(SimpleNamespace(put=self.stream.send))
         else:

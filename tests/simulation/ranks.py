@@ -23,8 +23,8 @@ class WorkingAgent(Agent):
         super().__init__(simulation, port)
         with self.process.running():
             watch = GpuWatch(gpus := [Gpu("0"), Gpu("1")], lambda: None)
-            self.holder = BundleHolder(gpus, scratch=None, on_failure=lambda: watch)
-        self.router = make_router(self.holder)
+            self.holder = BundleHolder(gpus, None, on_failure=lambda: watch, deadline=None)
+        self.router = make_router(self.holder, SimpleNamespace(ask_peer=None), "")
         self.unreachable_until = 0.0
         """Until when the daemon cannot connect to it, although its own link may work."""
 
@@ -54,7 +54,7 @@ class ScriptedProcess:
         self.ended, self.sink, self.killed = self.host.create_future(), None, False
         self.lines, self.exit_code, self.disturbed = [], None, False
         simulation.note_start(self)
-        lifetime = self._pick([0, 0.01, 1, 5, 5, 40, 1e9])
+        lifetime = self._pick(simulation.lifetimes)
         self.host.call_later(lifetime, self._exit, self._pick([0, 0, 0, 0, 0, 1, 7]))
         for delay in (0, 0.5, 3, 20):
             self.host.call_later(delay, self._write)

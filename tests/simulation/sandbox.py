@@ -29,7 +29,8 @@ def sandboxed(simulation):
             self._agent = simulation.ports[port]
 
         async def refused(self):
-            return not self._agent.process.alive and simulation.random.random() < 0.8
+            reached = simulation.connected(simulation.daemon.process, self._agent.process)
+            return reached and not self._agent.process.alive and simulation.random.random() < 0.8
 
     timeline, random = simulation.timeline, simulation.random
     replacements = {
@@ -42,7 +43,9 @@ def sandboxed(simulation):
     }
     logs = [
         "agent.link.link",
+        "agent.link.fencer",
         "rpc.router",
+        "server.liveness.agents",
         "server.telemetry.audit",
         "server.liveness.leases",
         "server.jobs.controller",

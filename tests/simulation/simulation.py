@@ -23,6 +23,7 @@ from tests.simulation.agent import Agent
 from tests.simulation.client import Client
 from tests.simulation.daemon import Daemon
 from tests.simulation.disk import Disk
+from tests.simulation.network import Pipe
 from tests.simulation.oracle import Oracle
 from tests.simulation.sandbox import sandboxed
 from tests.simulation.timeline import Timeline
@@ -108,6 +109,13 @@ class Simulation:
     def latency(self):
         late = not self.healed and self.random.random() < self.lateness
         return self.random.uniform(0, 12 if late else 0.004)
+
+    def pipe(self, sender, receiver):
+        return Pipe(self, receiver)
+
+    def connected(self, one, other):
+        """Whether the network lets two processes open a connection."""
+        return True
 
     def synced_records(self):
         records = map(invariants.read, self.disk.synced[Table.GROUPS].values())

@@ -12,12 +12,12 @@ from gcs_common.model.quantities import Resources, to_amounts
 from gcs_common.transport.trust import Token
 from gcs_common.work import shares, timers
 from gcs_common.work.nodes import (
-    ANSWER_SECONDS,
     NO_AGENTS,
     NodeBundles,
     bundles_by_node,
     node_name,
     setting_of,
+    time_to_answer,
 )
 from gcs_common.work.runs import Path
 from gcs_common.work.view import GroupView
@@ -65,7 +65,7 @@ class Routing:
         placed = {bundle.node_id for bundle in record.bundles}
         for node_id, route in list(self.routes.items()):
             if node_id not in placed:
-                self._leave(self.routes.pop(node_id))
+                self._leave(self.routes.pop(node_id), time_to_answer(record))
             elif settled or not route.node.is_held(record):
                 route.suspend()
         if settled:
@@ -136,7 +136,7 @@ class Routing:
                 )
                 route.aim(node, sorted(slot for bundle in held for slot in slots(bundle)), terms)
 
-    def _leave(self, route: Route) -> None:
+    def _leave(self, route: Route, seconds: float) -> None:
         """A node that is alive will say how each task ended, so give it a moment."""
 
         def close() -> None:
@@ -146,7 +146,7 @@ class Routing:
 
         route.suspend()
         self._leaving.add(route)
-        timers.call_later(ANSWER_SECONDS, close)
+        timers.call_later(seconds, close)
 
 
 def has_room(route: Route, depth: int) -> bool:

@@ -33,6 +33,7 @@ def parse_node(spec: NodeSpec, prefix: str = "") -> Node:
         resources_withheld=to_amounts(external),
         whole_loss=spec.whole_loss,
         outlives_agent=spec.outlives_agent,
+        fenced=spec.fenced,
         name=limits.check_name(spec.name, f"{prefix}name"),
         health_failure=check_status(spec.status, f"{prefix}status").health_failure,
         gpus=spec.status.gpus,

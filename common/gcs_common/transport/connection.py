@@ -133,6 +133,12 @@ class Connection:
         if (outbox := self._outbox) is not None:
             outbox.put(self._frame(request, 0))
 
+    def reconnect(self) -> None:
+        """Drop the stream, as if it had broken."""
+        with self._lock:
+            if self._stream is not None:
+                self._stream.cancel()
+
     def close(self, wait: bool = True) -> None:
         """Disconnect, and end every open call with `ClientClosed`."""
         if self.inherited:

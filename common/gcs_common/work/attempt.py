@@ -1,7 +1,7 @@
 """One attempt at a job: which nodes to start, when to stop them, and what came of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,13 @@ from gcs_common.model.errors import (
     Unauthenticated,
 )
 from gcs_common.work import exits
-from gcs_common.work.nodes import UNREACHABLE_SECONDS, bundles_by_node, holds, node_name
+from gcs_common.work.nodes import (
+    UNREACHABLE_SECONDS,
+    bundles_by_node,
+    holds,
+    node_name,
+    time_to_answer,
+)
 from gcs_protos.v1.group_pb2 import Notice
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import AttemptNode, JobAttempt, RankStatus
@@ -108,6 +114,10 @@ class _NodeProgress:
     """Whether the node has said that the bundles are gone."""
     held: bool = True
     """Whether the group's record says that they are not."""
+    taken_at: float = math.inf
+    """Since when it has said that they are."""
+    patience: float = 0.0
+    """For how long it may then be silent."""
     dead: str = ""
     """Why the daemon has declared it dead, if it has."""
     trouble: GcsError | None = None
@@ -220,13 +230,21 @@ class AttemptTracker:
             self._notice = f"a notice of {why}"
         for part in self._parts:
             if part.held and not holds(group, part.node.endpoint.node_id, part.node.bundles):
-                part.held, part.since = False, now
+                part.held, part.since, part.taken_at = False, now, now
+                part.patience = max(self._patience, time_to_answer(group))
 
     def node_died(self, node_id: str, cause: str) -> None:
         """Learn that the daemon has declared a node dead."""
         for part in self._parts:
             if part.node.endpoint.node_id == node_id:
                 part.dead = cause or "it died"
+
+    def await_uninformed(self, informed_until: Callable[[str], float], now: float) -> None:
+        """Go on waiting for a node that is alive, and has yet to hear that its bundles are gone."""
+        for part in self._parts:
+            silent = not (part.held or part.closed)
+            if silent and informed_until(part.node.endpoint.node_id) < part.taken_at:
+                part.since = now
 
     def sent(self, node: int) -> None:
         """Learn that a `Follow` may have reached its node."""
@@ -336,7 +354,7 @@ class AttemptTracker:
             hopeless = self.record.outcome or not all(p.held or p.over for p in self._parts)
             return -math.inf if hopeless or not part.held else math.inf
         if not part.held:
-            return part.since + self._patience
+            return part.since + part.patience
         return part.since + UNREACHABLE_SECONDS if part.trouble and not part.reached else math.inf
 
     def _take_ending(self, part: _NodeProgress, ending: Ending) -> None:

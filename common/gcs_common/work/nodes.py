@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gcs_common.transport.trust import Token
 from gcs_common.work.agents import SharedConnection, agent_target
 from gcs_protos.v1.group_pb2 import NodeEndpoint, PlacementGroupTableData
+from gcs_protos.v1.history_pb2 import GroupEvent
 from gcs_protos.v1.work_pb2 import BundleClaim, Roster, Setting
 
 ANSWER_SECONDS = 2.0
@@ -42,6 +43,17 @@ def holds(record: PlacementGroupTableData, node_id: str, claims: Iterable[Bundle
         and grants[claim.bundle_index].epoch == claim.epoch
         for claim in claims
     )
+
+
+def time_to_answer(record: PlacementGroupTableData) -> float:
+    """How long to wait for a silent node whose bundles have just gone, before work starts anew.
+
+    A node that the daemon has given up has frozen its work. One whose bundles were merely released
+    may be cut off, and have yet to.
+    """
+    latest = {event.kind for event in record.history if event.time == record.history[-1].time}
+    released = GroupEvent.RELEASED in latest and GroupEvent.LOST not in latest
+    return UNREACHABLE_SECONDS if released else ANSWER_SECONDS
 
 
 def host_of(node: NodeEndpoint) -> str:

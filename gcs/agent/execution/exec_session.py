@@ -27,13 +27,13 @@ class ExecSession:
         self._input: int | None = None
         self._unsent: deque[tuple[memoryview, bool, Call[Any]]] = deque()
 
-    def start(self, env: dict[str, str], cwd: str) -> ProcessTree:
+    def start(self, env: dict[str, str], cwd: str, deadline: int) -> ProcessTree:
         """Start the command, on a terminal or on pipes."""
         request = self._request
         if self._on_terminal:
             env["TERM"] = request.terminal.term or "xterm"
         try:
-            process = self._spawn(request.command, env, cwd)
+            process = self._spawn(request.command, env, cwd, deadline)
         except (OSError, ValueError) as error:
             self._close_input()
             raise FailedPrecondition(f"the command could not be started: {error}") from None
@@ -60,7 +60,9 @@ class ExecSession:
         """See `OutputSink`."""
         await self._call.drained()
 
-    def _spawn(self, command: Sequence[str], env: dict[str, str], cwd: str) -> ProcessTree:
+    def _spawn(
+        self, command: Sequence[str], env: dict[str, str], cwd: str, deadline: int
+    ) -> ProcessTree:
         with ExitStack() as theirs:
             if self._on_terminal:
                 self._input, stdin = os.openpty()
@@ -72,7 +74,9 @@ class ExecSession:
             terminal = self._input if self._on_terminal else None
             if not (self._request.stdin or self._on_terminal):
                 self._close_input()
-            return ProcessTree(command, env, cwd, stdin=stdin, terminal=terminal, line_wait=0)
+            return ProcessTree(
+                command, env, cwd, stdin=stdin, terminal=terminal, line_wait=0, deadline=deadline
+            )
 
     def _send(self) -> None:
         if self._input is not None:

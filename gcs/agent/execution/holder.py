@@ -23,8 +23,11 @@ class BundleHolder:
     thread. After that the group has a `GroupRuntime`, which lives on the event loop.
     """
 
-    def __init__(self, gpus: Sequence[Gpu], scratch: Scratch, on_failure: OnFailure) -> None:
-        self._on_failure = on_failure
+    def __init__(
+        self, gpus: Sequence[Gpu], scratch: Scratch, on_failure: OnFailure, deadline: int
+    ) -> None:
+        """`deadline` is the descriptor of the `DeadlineFile` that all work obeys."""
+        self._on_failure, self._deadline = on_failure, deadline
         self.launches = LaunchTable()
         self._gpus, self._scratch = gpus, scratch
         self._loop = asyncio.get_running_loop()
@@ -87,7 +90,12 @@ class BundleHolder:
                 raise FailedPrecondition("the node does not hold this group's bundles now")
             if group_id not in self._runtimes:
                 runtime = GroupRuntime(
-                    assignment, self._gpus, self._guard, self._scratch, self._on_failure
+                    assignment,
+                    self._gpus,
+                    self._guard,
+                    self._scratch,
+                    self._on_failure,
+                    self._deadline,
                 )
                 self._runtimes[group_id] = runtime
             return self._runtimes[group_id]

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from gcs.agent.execution.bundle import LocalBundle, Share
+from gcs.agent.execution.files import roster_file
 from gcs.agent.execution.folders import WorkFolder
 from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.output import WINDOW_BYTES, OutputBuffer
 from gcs.agent.execution.process import ProcessTree, has_failed, not_started
 from gcs.agent.execution.ranks import Rank, assign_ranks
-from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
+from gcs.agent.execution.runtime import GroupRuntime, Submission
 from gcs.agent.execution.workers import Worker
 from gcs.agent.host.gpu_watch import GpuWatch
 from gcs.rpc import Call
@@ -144,12 +145,12 @@ class RankLaunch:
         self._signal_commands(number, ending=False)
 
     def start_beside(
-        self, number: int, start: Callable[[dict[str, str], str], ProcessTree]
+        self, number: int, start: Callable[[dict[str, str], str, int], ProcessTree]
     ) -> None:
         """Have a process started with a rank's variables and folder, and count it as the rank's."""
         if (rank := self._ranks.get(number)) is None or rank.process.killed:
             raise FailedPrecondition(f"rank {number} is not running on this node")
-        process = start(dict(rank.env), self._folder.path())
+        process = start(dict(rank.env), self._folder.path(), self.runtime.deadline)
         self._guests.append(process)
         process.when_ended(lambda _: self._guests.remove(process))
         self.runtime.admit(process, rank.share)
@@ -174,7 +175,7 @@ class RankLaunch:
         for number, share, env in assign_ranks(self.runtime, request, self._shares, port):
             env |= self._flag.variables(roster)
             rank = Rank(number, share, env, self.output, partial(self._ended, number))
-            rank.start(request, cwd, roster.fileno())
+            rank.start(request, cwd, roster.fileno(), self.runtime.deadline)
             self._ranks[number] = rank
             self.runtime.admit(rank.process, share)
         self._port = port

@@ -47,10 +47,12 @@ class ProcessTree:
         stdin: int = subprocess.DEVNULL,
         terminal: int | None = None,
         line_wait: float = math.inf,
+        deadline: int | None = None,
     ) -> None:
         """`terminal` is the other end of `stdin`, if that is one.
 
-        The start of a line is passed on once it has waited `line_wait` seconds for its end.
+        The start of a line is passed on once it has waited `line_wait` seconds for its end. All is
+        frozen while the time is past in the `DeadlineFile` whose descriptor is `deadline`.
         """
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Ending] = self._loop.create_future()
@@ -65,14 +67,15 @@ class ProcessTree:
             self._control, control = socket.socketpair()
             ours.enter_context(self._control)
             theirs.enter_context(control)
+            descriptors = [control.fileno(), *([] if deadline is None else [deadline])]
             self._shim = subprocess.Popen(
-                [*_SHIM, str(control.fileno()), *command],
+                [*_SHIM, ",".join(map(str, descriptors)), *command],
                 stdin=stdin,
                 stdout=subprocess.PIPE if terminal is None else stdin,
                 stderr=subprocess.PIPE,
                 env={**env, "PWD": cwd} if cwd else env,
                 cwd=cwd,
-                pass_fds=[control.fileno(), *pass_fds],
+                pass_fds=[*descriptors, *pass_fds],
                 start_new_session=True,
             )
             ours.pop_all()

@@ -14,9 +14,10 @@ from typing import Any
 
 from gcs.agent.execution import environment
 from gcs.agent.execution.bundle import LocalBundle, Share
+from gcs.agent.execution.files import roster_file
 from gcs.agent.execution.process import has_failed, not_started
 from gcs.agent.execution.reservation import BundleReservation
-from gcs.agent.execution.runtime import GroupRuntime, Submission, roster_file
+from gcs.agent.execution.runtime import GroupRuntime, Submission
 from gcs.agent.execution.task import DECLINED, TaskRun
 from gcs.agent.execution.workers import Worker
 from gcs.rpc import Call
@@ -183,7 +184,7 @@ class TaskQueue:
             | environment.devices(runtime.gpus, share.devices, share.devices)
             | runtime.task_variables(self._roster)
         )
-        worker = Worker(env, self._folder.path(), setting.python_path)
+        worker = Worker(env, self._folder.path(), setting.python_path, deadline=runtime.deadline)
         worker.when_ended(self._folder.use())
         runtime.admit(worker, share)
         return worker

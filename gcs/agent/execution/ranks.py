@@ -99,15 +99,18 @@ class Rank:
         self._on_end = on_end
         self._parts: list[bytes] = []
 
-    def start(self, request: LaunchRanksRequest, cwd: str, roster: int) -> None:
+    def start(self, request: LaunchRanksRequest, cwd: str, roster: int, deadline: int) -> None:
         """Run the command, or have a new worker call the function."""
         if request.spec.command:
-            self.process = ProcessTree(request.spec.command, self.env, cwd, line_wait=_LINE_WAIT)
+            self.process = ProcessTree(
+                request.spec.command, self.env, cwd, line_wait=_LINE_WAIT, deadline=deadline
+            )
             self.process.sink = self
             self.process.when_ended(self._on_end)
             return
         environment.check_python(request.setting)
-        self.process = self._worker = Worker(self.env, cwd, request.setting.python_path, _LINE_WAIT)
+        paths = request.setting.python_path
+        self.process = self._worker = Worker(self.env, cwd, paths, _LINE_WAIT, deadline=deadline)
         self._worker.call(self, request.spec.function, 0, roster, 0)
 
     def write(self, stderr: bool, lines: bytes) -> None:

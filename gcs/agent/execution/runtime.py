@@ -2,8 +2,6 @@
 
 import asyncio
 import io
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -18,7 +16,7 @@ from gcs.agent.host.gpu_watch import GpuWatch
 from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.node_pb2 import Holding
-from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Folder, Roster
+from gcs_protos.v1.work_pb2 import BundleClaim, Ending, Folder
 
 OnFailure: TypeAlias = Callable[[], GpuWatch]
 """Is told that some work has failed, and gives what can tell whether a GPU is to blame."""
@@ -52,8 +50,10 @@ class GroupRuntime:
         guard: MemoryGuard,
         scratch: Scratch,
         on_failure: OnFailure,
+        deadline: int,
     ) -> None:
         self.on_failure = on_failure
+        self.deadline = deadline
         self.assignment = Holding()
         self.gpus = gpus
         self.scratch = scratch
@@ -177,13 +177,3 @@ class GroupRuntime:
         self.under_notice = under_notice
         for submission in list(self.submissions.values()):
             submission.notice_changed()
-
-
-def roster_file(roster: Roster) -> io.FileIO:
-    """A roster as a nameless file. In a variable, its secret would show in logs of `env`."""
-    if hasattr(os, "memfd_create"):  # It works on a full disk, but conda-forge's 3.11 lacks it.
-        file = io.FileIO(os.memfd_create("gcs-roster"), "w")
-    else:
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    file.write(roster.SerializeToString())
-    return file

@@ -7,8 +7,8 @@ import sys
 from contextlib import closing
 
 from gcs.agent.execution import environment
+from gcs.agent.execution.files import roster_file
 from gcs.agent.execution.notice import NoticeFlag
-from gcs.agent.execution.runtime import roster_file
 from gcs.agent.execution.tail import Tail, last_line
 from gcs.agent.execution.workers import Worker
 from gcs_common.model.errors import FailedPrecondition

@@ -1,6 +1,7 @@
 """The agent's `TaskService`. A caller's principal is the id of the group whose secret it holds."""
 
 import asyncio
+import hmac
 from functools import partial
 
 from gcs.agent.execution.barriers import Barrier
@@ -11,24 +12,40 @@ from gcs.agent.execution.runtime import Submission
 from gcs.agent.execution.task import DECLINED
 from gcs.rpc import Call, Router
 from gcs_common.model import limits
-from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
+from gcs_common.model.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    NotFound,
+    PermissionDenied,
+    quote,
+)
 from gcs_common.work.agents import REQUEST_BYTES, reuse_buffers
 from gcs_common.work.runs import check_spec, parse_signal
+from gcs_protos.v1 import peer_service_pb2
 from gcs_protos.v1 import task_service_pb2 as pb
 from gcs_protos.v1.work_pb2 import RunSpec
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["TaskService"]
+_PEERS = peer_service_pb2.DESCRIPTOR.services_by_name["PeerService"]
+_PEER = "a peer"
 # A submitter has only as many answers outstanding as it has tasks on the node.
 _BACKLOG_BYTES = 1 << 35
 
 
-def make_router(holder: BundleHolder) -> Router[str]:
-    """A router on which every call needs the secret of a group that is held."""
+def make_router(holder: BundleHolder, peer_service: object, peer_secret: str) -> Router[str]:
+    """A router on which work needs the secret of a group that is held, and a peer its own."""
+
+    def authenticate(secret: str) -> str:
+        is_peer = secret and hmac.compare_digest(secret.encode(), peer_secret.encode())
+        return _PEER if is_peer else holder.authenticate(secret)
+
+    def authorize(principal: str, path: str) -> None:
+        if (principal == _PEER) != path.startswith(f"/{_PEERS.full_name}/"):
+            raise PermissionDenied(f"this secret is not for {path.rpartition('/')[2]}")
+
     reuse_buffers()
-    router = Router(
-        [_SERVICE], holder.authenticate, request_limit=REQUEST_BYTES, backlog_limit=_BACKLOG_BYTES
-    )
-    router.serve({_SERVICE: _TaskService(holder)})
+    router = Router([_SERVICE, _PEERS], authenticate, authorize, REQUEST_BYTES, _BACKLOG_BYTES)
+    router.serve({_SERVICE: _TaskService(holder), _PEERS: peer_service})
     return router
 
 

@@ -2,7 +2,8 @@
 
 The agent starts this as a script, with a socket and the command as arguments. Each byte from the
 socket is a signal for the command, and its end means "kill". The command's exit code is written
-back once no descendant is left. One shim runs for each process, so it imports little.
+back once no descendant is left. Work also gets a file with a deadline, and is frozen while that is
+past. One shim runs for each process, so it imports little.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # The usual module takes 5 ms to import.
@@ -10,6 +11,7 @@ import ctypes
 import os
 import select
 import sys
+import time
 
 WITHDRAWN = 0
 """Says that the last signal no longer asks the command to end."""
@@ -21,13 +23,76 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
 _SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
 _FILTER_MILLISECONDS = 2000
+_DEADLINE_MILLISECONDS, _THAW_MILLISECONDS = 1000, 50
+_FOREVER = 1 << 62
 
 _prctl = ctypes.CDLL(None).prctl
 
 
-def main(control: int, command: list[str]) -> None:
+class _Freezer:
+    """Keeps every descendant stopped while the deadline is past."""
+
+    def __init__(self, control: int, deadline: int | None) -> None:
+        self.stopped: set[int] = set()
+        self._control, self._deadline = control, deadline
+        self._scan_at = 0
+
+    def may_start(self) -> bool:
+        """Wait until work may run, or say that it is to end first."""
+        while self._time_left() <= 0:
+            if self._is_ending(_THAW_MILLISECONDS):
+                return False
+        return True
+
+    def wait_for(self, descriptors: list[int], milliseconds: int, child: int) -> dict[int, bytes]:
+        """As `_wait_for`, and obey the deadline meanwhile."""
+        end = _now() + milliseconds
+        while True:
+            if (left := self._time_left()) <= 0:
+                self._freeze(child)
+            elif self.stopped and not self._is_ending(0):  # The agent kills before it thaws.
+                self.stopped.clear()
+                # Children first, or a shell with job control would see that they were stopped.
+                for pid in reversed(_descendants()):
+                    _send(pid, signal.SIGCONT)
+            pause = min(left, _DEADLINE_MILLISECONDS) if left > 0 else _THAW_MILLISECONDS
+            ready = _wait_for(descriptors, max(0, min(pause, end - _now())))
+            if ready or _now() >= end:
+                return ready
+
+    def _freeze(self, child: int) -> None:
+        if not self.stopped:
+            self._scan_at = 0
+            if child:
+                _send(
+                    -child, signal.SIGSTOP
+                )  # That is most of them, before a scan that takes time.
+        while _now() >= self._scan_at:
+            # One may have forked since it was listed, or have been continued by someone else.
+            found = {_send(pid, signal.SIGSTOP) for pid in _descendants()}
+            if found <= self.stopped:
+                self._scan_at = _now() + _DEADLINE_MILLISECONDS
+            self.stopped |= found
+
+    def _time_left(self) -> int:
+        if self._deadline is None:
+            return _FOREVER
+        return int.from_bytes(os.pread(self._deadline, 8, 0), sys.byteorder) - _now()
+
+    def _is_ending(self, milliseconds: int) -> bool:
+        poll = select.poll()
+        poll.register(self._control, select.POLLRDHUP)
+        return bool(poll.poll(milliseconds))
+
+
+def main(command: list[str], control: int, deadline: int | None = None) -> None:
     """Run a command, and report its exit code once no descendant is left."""
-    os.set_inheritable(control, False)
+    for descriptor in (control, deadline):
+        if descriptor is not None:
+            os.set_inheritable(descriptor, False)
+    if not (freezer := _Freezer(control, deadline)).may_start():
+        os.write(control, str(-signal.SIGKILL).encode())
+        return
     # Orphans come here and not to init, so none escapes by forking twice or leaving its session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -44,8 +109,11 @@ def main(control: int, command: list[str]) -> None:
     os.read(started, 1)
     codes: dict[int, int] = {}
     try:
-        _forward_signals(child, control, wakeup, codes)
+        _forward_signals(child, control, wakeup, codes, freezer)
     finally:
+        # Children first, since the kernel continues a stopped process group that is orphaned.
+        for pid in reversed(_descendants() if freezer.stopped else []):
+            _send(pid, signal.SIGKILL)
         while _reap(codes):
             # Their ids cannot be reused before `_reap`, so they are safe to kill.
             for pid in _family().get(os.getpid(), ()):
@@ -72,7 +140,9 @@ def _exec(command: list[str]) -> None:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _forward_signals(child: int, control: int, wakeup: int, codes: dict[int, int]) -> None:
+def _forward_signals(
+    child: int, control: int, wakeup: int, codes: dict[int, int], freezer: _Freezer
+) -> None:
     """Pass on signals until it is time to kill whatever is left."""
     sent: set[int] = set()
     signalled: set[int] = set()
@@ -89,7 +159,8 @@ def _forward_signals(child: int, control: int, wakeup: int, codes: dict[int, int
             stubborn = quiet and signalled.isdisjoint(orphans)
             targets = orphans if stubborn else _addressees(orphans, number, family, signalled)
             signalled.update(_send(pid, number) for pid in targets)
-        ready = _wait_for([wakeup, control], _FILTER_MILLISECONDS if child in codes else None)
+        patience, group = (_FILTER_MILLISECONDS, 0) if child in codes else (_FOREVER, child)
+        ready = freezer.wait_for([wakeup, control], patience, group)
         if ready.get(control) == b"":
             return
         quiet = not ready
@@ -169,6 +240,19 @@ def _family() -> dict[int, list[int]]:
     return family
 
 
+def _descendants() -> list[int]:
+    """All of the shim's, each before its children."""
+    family = _family()
+    found = family.pop(os.getpid(), [])
+    for pid in found:
+        found += family.pop(pid, [])
+    return found
+
+
+def _now() -> int:
+    return time.monotonic_ns() // 1_000_000
+
+
 def _read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
@@ -192,7 +276,7 @@ def _send(pid: int, number: int) -> int:
     return pid
 
 
-def _wait_for(descriptors: list[int], milliseconds: int | None) -> dict[int, bytes]:
+def _wait_for(descriptors: list[int], milliseconds: int) -> dict[int, bytes]:
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
@@ -211,7 +295,7 @@ def _reap(codes: dict[int, int]) -> bool:
 
 if __name__ == "__main__":
     try:  # noqa: SIM105
-        main(int(sys.argv[1]), sys.argv[2:])
+        main(sys.argv[2:], *map(int, sys.argv[1].split(",")))
     except ConnectionError:
         pass  # The agent has died, and the command has been ended.
     os._exit(0)

@@ -32,13 +32,21 @@ class Worker(ProcessTree):
     """A process that runs one function at a time."""
 
     def __init__(
-        self, env: Mapping[str, str], cwd: str, paths: Sequence[str], line_wait: float = math.inf
+        self,
+        env: Mapping[str, str],
+        cwd: str,
+        paths: Sequence[str],
+        line_wait: float = math.inf,
+        *,
+        deadline: int | None = None,
     ) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
             command = [*_MAIN, str(theirs.fileno()), *(str(Path(cwd, path)) for path in paths)]
-            super().__init__(command, env, cwd, [theirs.fileno()], line_wait=line_wait)
+            super().__init__(
+                command, env, cwd, [theirs.fileno()], line_wait=line_wait, deadline=deadline
+            )
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
         self._channel.setblocking(False)
         self._caller: Caller | None = None

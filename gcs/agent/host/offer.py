@@ -27,6 +27,7 @@ def describe_node(settings: NodeSettings, claims: ExitStack) -> tuple[NodeSpec, 
         hostname=socket.gethostname(),
         instance_id=settings.instance_id,
         node_type=settings.node_type,
+        fenced=True,
     )
     parse_node(spec)
     given = {canonical_name(name): amount for name, amount in settings.resources.items()}

@@ -12,6 +12,7 @@ from typing import Protocol
 import structlog
 
 from gcs.agent.link.assignments import AssignmentEntry, AssignmentTable
+from gcs.agent.link.fencer import Fencer
 from gcs_common.model.errors import (
     AlreadyExists,
     ClientClosed,
@@ -82,8 +83,10 @@ class Link:
         nodes: Sequence[NodeSpec] = (),
         held: Sequence[HoldingReport] = (),
         term: int = 0,
+        *,
+        fencer: Fencer | None = None,
     ) -> None:
-        """The last three are what an earlier process of the same agent has left behind."""
+        """`nodes`, `held` and `term` are what an earlier process of the agent has left behind."""
         self.attached: Future[None] = Future()
         """Done once the handler has first been given all that the nodes should hold."""
         self.displaced: Future[GcsError] = Future()
@@ -94,6 +97,7 @@ class Link:
         self._identity = identity
         self._handler = handler
         self._address = address
+        self._fencer = fencer
         self._lock = threading.RLock()
         self._assignments = AssignmentTable()
         self._assignments.nodes.update({node_id: {} for node_id in self.specs})
@@ -156,7 +160,13 @@ class Link:
         with self._lock:
             if self._attachment is None:
                 self._attach()
-        self._report(())
+        self._send_heartbeat()
+
+    def _send_heartbeat(self) -> None:
+        request = pb.ReportAgentRequest(agent_id=self._identity.agent_id)
+        if self._fencer is not None:
+            request.heartbeat.CopyFrom(self._fencer.heartbeat())
+        self._connection.notify(request)
 
     def _attach(self) -> None:
         self._assignments.reopen()
@@ -227,6 +237,10 @@ class Link:
     def _receive(self, message: pb.AttachAgentResponse) -> None:
         with self._lock:
             self.term = max(self.term, message.term)
+            if self._fencer is not None and message.HasField("receipt"):
+                self._fencer.take_receipt(message.receipt)
+            if self._fencer is not None and message.synced:
+                self._send_heartbeat()
             # Answers that are ready at once travel together.
             self._answers = []
             try:
@@ -234,7 +248,7 @@ class Link:
                     self._rejoin(node_id)
                 for assignment in self._assignments.instructions(message):
                     self._apply(assignment)
-                self._report(self._answers, unless_empty=True)
+                self._report(self._answers)
             finally:
                 self._answers = None
             if message.synced:
@@ -277,9 +291,9 @@ class Link:
             else:
                 self._answers.append(entry)
 
-    def _report(self, entries: Sequence[AssignmentEntry], unless_empty: bool = False) -> None:
-        """Answer, or just send a heartbeat. A lost report is repeated after the next attachment."""
-        if entries or not unless_empty:
+    def _report(self, entries: Sequence[AssignmentEntry]) -> None:
+        """A lost report is repeated after the next attachment."""
+        if entries:
             reports = [entry.report() for entry in entries]
             request = pb.ReportAgentRequest(agent_id=self._identity.agent_id, holdings=reports)
             self._connection.notify(request)
@@ -294,6 +308,8 @@ class Link:
         spec = copy.deepcopy(self.specs[node_id])
         spec.node_id = new_node_id()
         log.warning("declared dead; ending all work to rejoin", node=node_id, rejoins=spec.node_id)
+        if self._fencer is not None:
+            self._fencer.note_given_up()
         ending = self._release(node_id)
 
         def proceed(_: object = None) -> None:

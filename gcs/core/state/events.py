@@ -83,6 +83,13 @@ class Lapsed(NamedTuple):
     seconds: float
 
 
+class Thawed(NamedTuple):
+    """A node that was out of touch had frozen its work for so many seconds."""
+
+    nodes: list[NodeName]
+    seconds: float
+
+
 class Paused(NamedTuple):
     """Someone asked it to pause."""
 
@@ -102,5 +109,5 @@ class Removed(NamedTuple):
 
 
 Event: TypeAlias = (
-    Created | Assigned | Confirmed | Lost | Released | Lapsed | Paused | Resumed | Removed
+    Created | Assigned | Confirmed | Lost | Released | Lapsed | Thawed | Paused | Resumed | Removed
 )

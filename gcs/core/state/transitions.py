@@ -198,6 +198,11 @@ def lose(
     _changed(state, group, event)
 
 
+def note_thaw(state: ClusterState, group: Group, node: NodeInfo, seconds: float) -> None:
+    """Record that one of a group's nodes had frozen its work for a while."""
+    save(state, group).append(events.Thawed(_names([node]), seconds))
+
+
 def start_over(state: ClusterState, group: Group) -> None:
     """Have a group that has lost every node hold out for its primary again."""
     cancel_move(state, group)

@@ -65,6 +65,11 @@ def _entry(group: GroupSpec, event: events.Event, now: float) -> bytes:
         case events.Lapsed():
             cause = f"nothing in its way left for {event.seconds:,.0f} s"
             return _encode(now, GroupEvent.RESERVATION_LAPSED, cause)
+        case events.Thawed():
+            cause = (
+                f"{_nodes(event.nodes)} was out of touch, and froze it for {event.seconds:,.1f} s"
+            )
+            return _encode(now, GroupEvent.THAWED, cause)
         case events.Paused():
             return _encode(now, GroupEvent.PAUSED, event.by and f"by {event.by}")
         case events.Resumed():

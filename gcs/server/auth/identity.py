@@ -43,6 +43,10 @@ class Identity:
         """A secret, pinned to this cluster's authority."""
         return Token(secret, self.authority.certificate)
 
+    def peer_secret(self, agent_id: str) -> str:
+        """The secret with which an agent may be asked whether it hears the daemon."""
+        return f"peer:{self.proof(f'peer:{agent_id}')}"
+
     def proof(self, claim: str) -> str:
         """A signature of a text, which only this cluster can make."""
         return self._sign(claim)[:20].hex()

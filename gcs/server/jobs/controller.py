@@ -19,6 +19,7 @@ from gcs.server.jobs.runner import JobRunner, RunnerServices
 from gcs.server.jobs.spool import Spool
 from gcs.server.jobs.submission import lowered
 from gcs.server.jobs.table import JobTable, LiveJob
+from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.leases import Leases
 from gcs_common.model.errors import GcsError
 from gcs_common.model.requirements import parse_requirements
@@ -50,6 +51,7 @@ class JobController(Observer):
         loop: Loop,
         table: JobTable,
         identity: Identity,
+        agents: Agents,
         leases: Leases,
         spool: Spool,
         retention: float,
@@ -58,6 +60,7 @@ class JobController(Observer):
         self._listeners: dict[str, dict[Callable[[], object], None]] = {}
         self._loop, self._state, self._scheduler = loop, loop.state, loop.state.scheduler
         self._table, self._leases, self._retention = table, leases, retention
+        self._agents = agents
         self._cursors: dict[tuple[str, str], int] = {}
         self._services = RunnerServices(
             identity, Dialer(), spool, self._cursors, self.wake, self._notify
@@ -233,6 +236,7 @@ class JobController(Observer):
                 if (node_id := node.endpoint.node_id) not in self._scheduler.node_ids:
                     dead = Node.FromString(self._state.dead_nodes.get(node_id) or b"")
                     attempt.node_died(node_id, dead.death_cause)
+            attempt.await_uninformed(self._agents.informed_until, clock.now())
         step = runner.driver.step(clock.now())
         self._stepped.append((runner, step))
         if step.forget:

@@ -6,21 +6,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import structlog
+
 from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop, Observer, Reply
 from gcs.server.engine.node_names import GPUS
 from gcs.server.engine.state import Commit
+from gcs.server.liveness.peers import Peers
 from gcs.server.liveness.probe import Probe
 from gcs.server.settings import Settings
-from gcs_common.model import limits
+from gcs_common.model import fencing, limits
 from gcs_common.model.errors import AlreadyExists, FailedPrecondition, NotFound, quote
 from gcs_common.transport.trust import digest
+from gcs_protos.v1.heartbeat_pb2 import Heartbeat
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node, NodeStatus
 from gcs_protos.v1.node_service_pb2 import AttachAgentResponse
 
-_HEARTBEATS_PER_TIMEOUT = 5
+log = structlog.get_logger()
+
 _LULL = 0.002
 _LONGEST_DELAY = 0.02
 
@@ -37,6 +42,10 @@ class _AgentInfo:
     """Whether `call` has had the opening list, and so can take changes to it."""
     unsent: list[Holding] = field(default_factory=list)
     probing: asyncio.Task[None] | None = None
+    has_dead_nodes: bool = False
+    """Whether it attached with nodes that were declared dead."""
+    awaited: bool = False
+    """Whether it is past `node_timeout`, and its work may be running still."""
 
 
 class Agents(Observer):
@@ -50,6 +59,8 @@ class Agents(Observer):
         self._scheduler = loop.state.scheduler
         self._identity = identity
         self._timeout, self._lease_grace = settings.node_timeout, settings.lease_grace
+        self._partition_timeout = settings.partition_timeout
+        self._peers = Peers(identity, loop.state.term, self._timeout)
         self._agents: dict[str, _AgentInfo] = {}
         self._of_node: dict[str, _AgentInfo] = {}
         self._newly_dead: set[str] = set()
@@ -57,14 +68,36 @@ class Agents(Observer):
         self._batched: dict[_AgentInfo, None] = {}
         self._last_batched = 0.0
         for node_id in self._scheduler.node_ids:
-            self._adopt(self._agent(self._scheduler.node_record(node_id).agent_id), node_id)
+            node = self._scheduler.node_record(node_id)
+            self._adopt(self._agent(node.agent_id), node)
+        self._peers.restore_sets()
 
     def hear(self, agent_id: str) -> None:
         """Note a sign of life."""
         if (agent := self._agents.get(agent_id)) and agent.call is not None:
             agent.heard = clock.now()
 
-    def listen(self, call: Call, agent_id: str, process_id: str, probe: Probe | None) -> None:
+    def answer(self, agent_id: str, heartbeat: Heartbeat) -> None:
+        """Give a receipt, behind all that the agent has to do before it may thaw its work."""
+        if (agent := self._agents.get(agent_id)) is None or agent.call is None:
+            raise FailedPrecondition("the agent is not attached")
+        if agent.has_dead_nodes and not agent.synced:
+            return  # In quarantine it is not told which work to end, so all must stay frozen.
+        receipt = self._peers.answer(agent_id, heartbeat, agent.heard, trusted=agent.synced)
+        if agent.synced and agent.unsent:
+            self._send(agent, AttachAgentResponse())
+        agent.call.send(AttachAgentResponse(receipt=receipt))
+        if heartbeat.frozen_seconds:
+            self._loop.submit(partial(self._note_thaw, agent, heartbeat.frozen_seconds))
+
+    def informed_until(self, node_id: str) -> float:
+        """A node has had all that it was sent before this time, unless it is dead."""
+        agent = self._of_node.get(node_id)
+        return self._peers.informed_until(agent.id) if agent else math.inf
+
+    def listen(
+        self, call: Call, agent_id: str, process_id: str, nodes: list[Node], probe: Probe | None
+    ) -> None:
         """Count an agent's signs of life while a call lasts, and tell it nothing yet."""
         agent = self._agent(agent_id)
         if agent.call is not None and agent.process_id != process_id:
@@ -75,7 +108,8 @@ class Agents(Observer):
             superseded.finish()
         if agent.probing is not None:
             agent.probing.cancel()
-        agent.heard = clock.now()
+        agent.heard, agent.awaited = clock.now(), False
+        agent.has_dead_nodes = any(self._is_dead(node.node_id) for node in nodes)
         call.on_close(partial(self._loop.submit, partial(self._detach, agent, call, probe)))
 
     def attach(
@@ -89,7 +123,7 @@ class Agents(Observer):
     ) -> Reply:
         """Take an agent's word for which nodes it has, and then tell it what they should hold."""
         self._check_new(agent_id, nodes)
-        self.listen(call, agent_id, process_id, probe)
+        self.listen(call, agent_id, process_id, nodes, probe)
         agent = self._agents[agent_id]
         agent.address = address
         self._mark_dead(
@@ -149,7 +183,14 @@ class Agents(Observer):
 
     def tick(self, now: float) -> None:
         for agent in [a for a in self._agents.values() if now - a.heard > self._timeout]:
-            self._lose(agent, f"its agent was silent for {self._timeout:g} s")
+            cause = f"its agent was silent for {round(now - agent.heard, 1):g} s"
+            if not self._peers.may_be_running(agent.id, now):
+                timely = f"its agent was silent for {self._timeout:g} s"
+                self._lose(agent, cause if agent.awaited else timely)
+            elif now - agent.heard > self._partition_timeout:
+                self._lose(agent, f"{cause}, as were its peers, so its work may be running still")
+            elif not agent.awaited:
+                self._await(agent)
 
     def excuse_stall(self, now: float) -> None:
         for agent in self._agents.values():
@@ -166,9 +207,29 @@ class Agents(Observer):
             self._agents[agent_id] = _AgentInfo(agent_id, clock.now())
         return self._agents[agent_id]
 
-    def _adopt(self, agent: _AgentInfo, node_id: str) -> None:
-        agent.nodes[node_id] = None
-        self._of_node[node_id] = agent
+    def _adopt(self, agent: _AgentInfo, node: Node) -> None:
+        agent.nodes[node.node_id] = None
+        self._of_node[node.node_id] = agent
+        if node.fenced and node.address:
+            self._peers.join(agent.id, node.address)
+
+    def _is_dead(self, node_id: str) -> bool:
+        return node_id in self._newly_dead or bool(self._state.dead_nodes.get(node_id))
+
+    def _note_thaw(self, agent: _AgentInfo, seconds: float) -> None:
+        for node_id in agent.nodes:
+            log.warning(
+                "a node froze its work for a while", node=node_id, seconds=round(seconds, 1)
+            )
+            self._scheduler.node_thawed(node_id, seconds)
+
+    def _await(self, agent: _AgentInfo) -> None:
+        """Give its nodes nothing new until it returns, as if its connection had closed."""
+        agent.awaited = True
+        nodes = ",".join(agent.nodes)
+        log.warning("a node is silent, but may be running its work; waiting for peers", node=nodes)
+        if agent.call is not None:
+            agent.call.finish()
 
     def _check_new(self, agent_id: str, nodes: Sequence[Node]) -> None:
         count = len(self._of_node)
@@ -188,16 +249,18 @@ class Agents(Observer):
                 # Its id is not the agent's to choose, so it cannot rejoin under another.
                 self._state.forget_dead_node(node.node_id)
                 self._newly_dead.discard(node.node_id)
-            if not (node.node_id in self._newly_dead or self._state.dead_nodes.get(node.node_id)):
+            if not self._is_dead(node.node_id):
                 node.agent_id, node.address = agent.id, agent.address
                 node.sequence = next(self._state.sequence)
                 self._state.node_names.inherit(node)
                 self._scheduler.add_node(node)
-                self._adopt(agent, node.node_id)
+                self._adopt(agent, node)
 
     def _mark_dead(self, node_ids: Iterable[str], cause: str) -> None:
         for node_id in sorted(node_ids):
-            del self._of_node.pop(node_id).nodes[node_id]
+            del (agent := self._of_node.pop(node_id)).nodes[node_id]
+            if not agent.nodes:
+                self._peers.leave(agent.id, clock.now())
             self._scheduler.node_died(node_id, cause)
             self._newly_dead.add(node_id)
 
@@ -211,7 +274,7 @@ class Agents(Observer):
                 synced=True,
                 dead_node_ids=dead,
                 term=self._state.term,
-                heartbeat_interval=self._timeout / _HEARTBEATS_PER_TIMEOUT,
+                heartbeat_interval=self._timeout * fencing.HEARTBEAT_INTERVAL,
                 lease_grace=self._lease_grace,
             )
             self._send(agent, last)
@@ -270,6 +333,7 @@ class Agents(Observer):
             if agent.call is not None:
                 agent.call.finish()
             return
+        self._peers.leave(agent.id, clock.now())
         if agent.probing is not None:
             agent.probing.cancel()
         if agent.call is None and self._agents.get(agent.id) is agent:

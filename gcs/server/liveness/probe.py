@@ -3,6 +3,7 @@
 import asyncio
 from urllib.parse import unquote
 
+from gcs.rpc import knock
 from gcs_common.transport.trust import Address
 
 _TIMEOUT = 2.0
@@ -16,7 +17,7 @@ class Probe:
     def __init__(self, peer: str, port: int) -> None:
         # The host is where the agent's call came from, so no caller can aim the daemon elsewhere.
         self._address = Address.parse(unquote(peer).partition(":")[2])._replace(port=port)
-        self._answered = asyncio.create_task(self._knock())
+        self._answered = asyncio.create_task(knock(self._address, _TIMEOUT))
 
     async def refused(self) -> bool:
         """Wait until the port refuses, or return False if it never answered."""
@@ -24,19 +25,7 @@ class Probe:
             return False
         delay = _FIRST_DELAY
         # A dying process closes its sockets one by one, so the first knock may still be answered.
-        while await self._knock() is not False:
+        while await knock(self._address, _TIMEOUT) is not False:
             await asyncio.sleep(delay)
             delay = min(delay * 2, _LONGEST_DELAY)
-        return True
-
-    async def _knock(self) -> bool | None:
-        """True if the port answers, False if it refuses, and None if nothing can be told."""
-        try:
-            async with asyncio.timeout(_TIMEOUT):
-                _, writer = await asyncio.open_connection(self._address.host, self._address.port)
-        except ConnectionRefusedError:
-            return False
-        except OSError:
-            return None
-        writer.close()
         return True

@@ -72,6 +72,7 @@ class NodeService:
                 daemon_host=self._host,
                 is_admin=call.principal.role is Role.ADMIN,
                 data_dir=self._data_dir,
+                peer_secret=self._identity.peer_secret(agent_id),
             )
         )
 
@@ -89,12 +90,17 @@ class NodeService:
         probe = Probe(call.peer, Address.parse(address).port) if address else None
         process_id = limits.check_name(request.process_id, "process_id")
         attach = partial(self._agents.attach, call, agent_id, process_id, address, nodes, probe)
-        listen = partial(self._agents.listen, call, agent_id, process_id, probe)
+        listen = partial(self._agents.listen, call, agent_id, process_id, nodes, probe)
         self._loop.submit(partial(self._quarantine.screen, call, request, attach, listen), call)
 
     def report_agent(self, call: Call, request: pb.ReportAgentRequest) -> None:
         call.principal.check_agent(request.agent_id)
         self._agents.hear(request.agent_id)
+        if request.HasField("heartbeat"):
+            limits.check_seconds(request.heartbeat.frozen_seconds, "heartbeat.frozen_seconds")
+            self._agents.answer(request.agent_id, request.heartbeat)
+            call.finish(pb.ReportAgentResponse())
+            return
         for index, report in enumerate(request.holdings):
             place = f"holdings[{index}].refusal"
             limits.check_count(len(report.refusal), limits.METADATA_VALUE_BYTES, "bytes", place)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgcs_protos/v1/history.proto\x12\x06gcs.v1\"\x8b\x02\n\nGroupEvent\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.gcs.v1.GroupEvent.Kind\x12\x14\n\x0coption_index\x18\x02 \x01(\r\x12\x14\n\x0c\x62undle_count\x18\x03 \x01(\r\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x0c\n\x04time\x18\x05 \x01(\x01\"\x8c\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06PLACED\x10\x01\x12\x0c\n\x08REPAIRED\x10\x02\x12\x08\n\x04LOST\x10\x03\x12\x0c\n\x08RELEASED\x10\x04\x12\n\n\x06PAUSED\x10\x05\x12\x0b\n\x07RESUMED\x10\x06\x12\x0b\n\x07REMOVED\x10\x07\x12\x16\n\x12RESERVATION_LAPSED\x10\x08\x42 Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgcs_protos/v1/history.proto\x12\x06gcs.v1\"\x97\x02\n\nGroupEvent\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.gcs.v1.GroupEvent.Kind\x12\x14\n\x0coption_index\x18\x02 \x01(\r\x12\x14\n\x0c\x62undle_count\x18\x03 \x01(\r\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x0c\n\x04time\x18\x05 \x01(\x01\"\x98\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06PLACED\x10\x01\x12\x0c\n\x08REPAIRED\x10\x02\x12\x08\n\x04LOST\x10\x03\x12\x0c\n\x08RELEASED\x10\x04\x12\n\n\x06PAUSED\x10\x05\x12\x0b\n\x07RESUMED\x10\x06\x12\x0b\n\x07REMOVED\x10\x07\x12\x16\n\x12RESERVATION_LAPSED\x10\x08\x12\n\n\x06THAWED\x10\tB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\036gcs-placement/gen/gcs/v1;gcsv1'
   _globals['_GROUPEVENT']._serialized_start=40
-  _globals['_GROUPEVENT']._serialized_end=307
+  _globals['_GROUPEVENT']._serialized_end=319
   _globals['_GROUPEVENT_KIND']._serialized_start=167
-  _globals['_GROUPEVENT_KIND']._serialized_end=307
+  _globals['_GROUPEVENT_KIND']._serialized_end=319
 # @@protoc_insertion_point(module_scope)

@@ -47,6 +47,8 @@ class GroupEvent(google.protobuf.message.Message):
         """It was removed. The cause is the group's removal_cause."""
         RESERVATION_LAPSED: GroupEvent._Kind.ValueType  # 8
         """Its reservation made no progress, so others were let in before it formed again."""
+        THAWED: GroupEvent._Kind.ValueType  # 9
+        """A node that had frozen its work proved to be alive still, and let it go on."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What happened."""
@@ -69,6 +71,8 @@ class GroupEvent(google.protobuf.message.Message):
     """It was removed. The cause is the group's removal_cause."""
     RESERVATION_LAPSED: GroupEvent.Kind.ValueType  # 8
     """Its reservation made no progress, so others were let in before it formed again."""
+    THAWED: GroupEvent.Kind.ValueType  # 9
+    """A node that had frozen its work proved to be alive still, and let it go on."""
 
     KIND_FIELD_NUMBER: builtins.int
     OPTION_INDEX_FIELD_NUMBER: builtins.int

@@ -84,6 +84,7 @@ class NodeSpec(google.protobuf.message.Message):
     OUTLIVES_AGENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
+    FENCED_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Chosen by the agent, at random, and never reused: each start of an agent is a new node,
     unless the node outlives its agent.
@@ -102,6 +103,8 @@ class NodeSpec(google.protobuf.message.Message):
     """
     name: builtins.str
     """What operators call the node, through any number of starts of its agent. Optional."""
+    fenced: builtins.bool
+    """Its agent serves PeerService, and freezes its work when it is cut off from the daemon."""
     @property
     def resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Amounts as in BundleSpec. "GPU" is a whole number of devices."""
@@ -136,9 +139,10 @@ class NodeSpec(google.protobuf.message.Message):
         outlives_agent: builtins.bool = ...,
         name: builtins.str = ...,
         status: Global___NodeStatus | None = ...,
+        fenced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hostname", b"hostname", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "resources", b"resources", "resources_withheld", b"resources_withheld", "status", b"status", "whole_loss", b"whole_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fenced", b"fenced", "hostname", b"hostname", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "resources", b"resources", "resources_withheld", b"resources_withheld", "status", b"status", "whole_loss", b"whole_loss"]) -> None: ...
 
 Global___NodeSpec: typing_extensions.TypeAlias = NodeSpec
 
@@ -366,6 +370,7 @@ class Node(google.protobuf.message.Message):
     WITHDRAWN_GPUS_FIELD_NUMBER: builtins.int
     SICKNESS_FIELD_NUMBER: builtins.int
     AVOIDED_FIELD_NUMBER: builtins.int
+    FENCED_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
     alive: builtins.bool
@@ -414,6 +419,8 @@ class Node(google.protobuf.message.Message):
     """It takes no new bundles, because of health_failure. False while most nodes have one."""
     avoided: builtins.bool
     """It takes no new bundles, because of sickness. False if too many of its like are avoided."""
+    fenced: builtins.bool
+    """It freezes its work before the daemon can give it up for dead."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What selectors and topology levels match."""
@@ -487,9 +494,10 @@ class Node(google.protobuf.message.Message):
         withdrawn_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         sickness: Global___Sickness | None = ...,
         avoided: builtins.bool = ...,
+        fenced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since", "sickness", b"sickness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "avoided", b"avoided", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "sickness", b"sickness", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "avoided", b"avoided", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "fenced", b"fenced", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "sickness", b"sickness", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

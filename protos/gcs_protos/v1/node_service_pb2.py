@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from gcs_protos.v1 import heartbeat_pb2 as gcs__protos_dot_v1_dot_heartbeat__pb2
 from gcs_protos.v1 import node_pb2 as gcs__protos_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/node_service.proto\x12\x06gcs.v1\x1a\x18gcs_protos/v1/node.proto\"&\n\x12\x45nrollAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\"\xca\x01\n\x13\x45nrollAgentResponse\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x04 \x01(\x0c\x12\x15\n\rreturn_secret\x18\x14 \x01(\t\x12\x13\n\x0brenew_after\x18\x05 \x01(\x01\x12\x13\n\x0b\x64\x61\x65mon_host\x18\x06 \x01(\t\x12\x10\n\x08is_admin\x18( \x01(\x08\x12\x10\n\x08\x64\x61ta_dir\x18) \x01(\t\"\xb7\x01\n\x12\x41ttachAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1f\n\x05nodes\x18\x05 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\'\n\x08holdings\x18\x06 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12\x12\n\nprocess_id\x18\n \x01(\t\"\x9e\x01\n\x13\x41ttachAgentResponse\x12!\n\x08holdings\x18\x01 \x03(\x0b\x32\x0f.gcs.v1.Holding\x12\x0e\n\x06synced\x18\x02 \x01(\x08\x12\x15\n\rdead_node_ids\x18\x03 \x03(\t\x12\x0c\n\x04term\x18\x04 \x01(\x04\x12\x1a\n\x12heartbeat_interval\x18\x05 \x01(\x01\x12\x13\n\x0blease_grace\x18\x06 \x01(\x01\"\x91\x02\n\x12ReportAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\'\n\x08holdings\x18\x02 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12%\n\x0b\x61\x64\x64\x65\x64_nodes\x18\x03 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\x18\n\x10retired_node_ids\x18\x04 \x03(\t\x12:\n\x08statuses\x18\x05 \x03(\x0b\x32(.gcs.v1.ReportAgentRequest.StatusesEntry\x1a\x43\n\rStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.gcs.v1.NodeStatus:\x02\x38\x01\"\x15\n\x13ReportAgentResponse\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x11ListNodesResponse\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\xad\x01\n\x10\x44rainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\x12\x17\n\x0fonly_if_movable\x18\x05 \x01(\x08\x12\x11\n\ttransient\x18\x06 \x01(\x08\x42\x13\n\x11_deadline_seconds\"/\n\x11\x44rainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"9\n\x12UndrainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"1\n\x13UndrainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x43ordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x43ordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\":\n\x13UncordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"2\n\x14UncordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x45nableNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x45nableNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"D\n\x10\x45nableGpuRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x0b\n\x03gpu\x18\x03 \x01(\r\"/\n\x11\x45nableGpuResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node2\xca\x05\n\x0bNodeService\x12\x46\n\x0b\x45nrollAgent\x12\x1a.gcs.v1.EnrollAgentRequest\x1a\x1b.gcs.v1.EnrollAgentResponse\x12H\n\x0b\x41ttachAgent\x12\x1a.gcs.v1.AttachAgentRequest\x1a\x1b.gcs.v1.AttachAgentResponse0\x01\x12\x46\n\x0bReportAgent\x12\x1a.gcs.v1.ReportAgentRequest\x1a\x1b.gcs.v1.ReportAgentResponse\x12@\n\tListNodes\x12\x18.gcs.v1.ListNodesRequest\x1a\x19.gcs.v1.ListNodesResponse\x12@\n\tDrainNode\x12\x18.gcs.v1.DrainNodeRequest\x1a\x19.gcs.v1.DrainNodeResponse\x12\x46\n\x0bUndrainNode\x12\x1a.gcs.v1.UndrainNodeRequest\x1a\x1b.gcs.v1.UndrainNodeResponse\x12\x43\n\nCordonNode\x12\x19.gcs.v1.CordonNodeRequest\x1a\x1a.gcs.v1.CordonNodeResponse\x12I\n\x0cUncordonNode\x12\x1b.gcs.v1.UncordonNodeRequest\x1a\x1c.gcs.v1.UncordonNodeResponse\x12@\n\tEnableGpu\x12\x18.gcs.v1.EnableGpuRequest\x1a\x19.gcs.v1.EnableGpuResponse\x12\x43\n\nEnableNode\x12\x19.gcs.v1.EnableNodeRequest\x1a\x1a.gcs.v1.EnableNodeResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gcs_protos/v1/node_service.proto\x12\x06gcs.v1\x1a\x1dgcs_protos/v1/heartbeat.proto\x1a\x18gcs_protos/v1/node.proto\"&\n\x12\x45nrollAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\"\xdf\x01\n\x13\x45nrollAgentResponse\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x13\n\x0bprivate_key\x18\x04 \x01(\x0c\x12\x15\n\rreturn_secret\x18\x14 \x01(\t\x12\x13\n\x0brenew_after\x18\x05 \x01(\x01\x12\x13\n\x0b\x64\x61\x65mon_host\x18\x06 \x01(\t\x12\x10\n\x08is_admin\x18( \x01(\x08\x12\x10\n\x08\x64\x61ta_dir\x18) \x01(\t\x12\x13\n\x0bpeer_secret\x18\x1e \x01(\t\"\xb7\x01\n\x12\x41ttachAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1f\n\x05nodes\x18\x05 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\'\n\x08holdings\x18\x06 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12\x12\n\nprocess_id\x18\n \x01(\t\"\xc9\x01\n\x13\x41ttachAgentResponse\x12!\n\x08holdings\x18\x01 \x03(\x0b\x32\x0f.gcs.v1.Holding\x12\x0e\n\x06synced\x18\x02 \x01(\x08\x12\x15\n\rdead_node_ids\x18\x03 \x03(\t\x12\x0c\n\x04term\x18\x04 \x01(\x04\x12\x1a\n\x12heartbeat_interval\x18\x05 \x01(\x01\x12\x13\n\x0blease_grace\x18\x06 \x01(\x01\x12)\n\x07receipt\x18\x1e \x01(\x0b\x32\x18.gcs.v1.HeartbeatReceipt\"\xb7\x02\n\x12ReportAgentRequest\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\'\n\x08holdings\x18\x02 \x03(\x0b\x32\x15.gcs.v1.HoldingReport\x12%\n\x0b\x61\x64\x64\x65\x64_nodes\x18\x03 \x03(\x0b\x32\x10.gcs.v1.NodeSpec\x12\x18\n\x10retired_node_ids\x18\x04 \x03(\t\x12:\n\x08statuses\x18\x05 \x03(\x0b\x32(.gcs.v1.ReportAgentRequest.StatusesEntry\x12$\n\theartbeat\x18\x1e \x01(\x0b\x32\x11.gcs.v1.Heartbeat\x1a\x43\n\rStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.gcs.v1.NodeStatus:\x02\x38\x01\"\x15\n\x13ReportAgentResponse\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x11ListNodesResponse\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.gcs.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\"\xad\x01\n\x10\x44rainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\x12\x17\n\x0fonly_if_movable\x18\x05 \x01(\x08\x12\x11\n\ttransient\x18\x06 \x01(\x08\x42\x13\n\x11_deadline_seconds\"/\n\x11\x44rainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"9\n\x12UndrainNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"1\n\x13UndrainNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x43ordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x43ordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\":\n\x13UncordonNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"2\n\x14UncordonNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"8\n\x11\x45nableNodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"0\n\x12\x45nableNodeResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node\"D\n\x10\x45nableGpuRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x0b\n\x03gpu\x18\x03 \x01(\r\"/\n\x11\x45nableGpuResponse\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gcs.v1.Node2\xca\x05\n\x0bNodeService\x12\x46\n\x0b\x45nrollAgent\x12\x1a.gcs.v1.EnrollAgentRequest\x1a\x1b.gcs.v1.EnrollAgentResponse\x12H\n\x0b\x41ttachAgent\x12\x1a.gcs.v1.AttachAgentRequest\x1a\x1b.gcs.v1.AttachAgentResponse0\x01\x12\x46\n\x0bReportAgent\x12\x1a.gcs.v1.ReportAgentRequest\x1a\x1b.gcs.v1.ReportAgentResponse\x12@\n\tListNodes\x12\x18.gcs.v1.ListNodesRequest\x1a\x19.gcs.v1.ListNodesResponse\x12@\n\tDrainNode\x12\x18.gcs.v1.DrainNodeRequest\x1a\x19.gcs.v1.DrainNodeResponse\x12\x46\n\x0bUndrainNode\x12\x1a.gcs.v1.UndrainNodeRequest\x1a\x1b.gcs.v1.UndrainNodeResponse\x12\x43\n\nCordonNode\x12\x19.gcs.v1.CordonNodeRequest\x1a\x1a.gcs.v1.CordonNodeResponse\x12I\n\x0cUncordonNode\x12\x1b.gcs.v1.UncordonNodeRequest\x1a\x1c.gcs.v1.UncordonNodeResponse\x12@\n\tEnableGpu\x12\x18.gcs.v1.EnableGpuRequest\x1a\x19.gcs.v1.EnableGpuResponse\x12\x43\n\nEnableNode\x12\x19.gcs.v1.EnableNodeRequest\x1a\x1a.gcs.v1.EnableNodeResponseB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,48 +36,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'Z\036gcs-placement/gen/gcs/v1;gcsv1'
   _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._loaded_options = None
   _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_options = b'8\001'
-  _globals['_ENROLLAGENTREQUEST']._serialized_start=70
-  _globals['_ENROLLAGENTREQUEST']._serialized_end=108
-  _globals['_ENROLLAGENTRESPONSE']._serialized_start=111
-  _globals['_ENROLLAGENTRESPONSE']._serialized_end=313
-  _globals['_ATTACHAGENTREQUEST']._serialized_start=316
-  _globals['_ATTACHAGENTREQUEST']._serialized_end=499
-  _globals['_ATTACHAGENTRESPONSE']._serialized_start=502
-  _globals['_ATTACHAGENTRESPONSE']._serialized_end=660
-  _globals['_REPORTAGENTREQUEST']._serialized_start=663
-  _globals['_REPORTAGENTREQUEST']._serialized_end=936
-  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_start=869
-  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_end=936
-  _globals['_REPORTAGENTRESPONSE']._serialized_start=938
-  _globals['_REPORTAGENTRESPONSE']._serialized_end=959
-  _globals['_LISTNODESREQUEST']._serialized_start=961
-  _globals['_LISTNODESREQUEST']._serialized_end=1018
-  _globals['_LISTNODESRESPONSE']._serialized_start=1020
-  _globals['_LISTNODESRESPONSE']._serialized_end=1111
-  _globals['_DRAINNODEREQUEST']._serialized_start=1114
-  _globals['_DRAINNODEREQUEST']._serialized_end=1287
-  _globals['_DRAINNODERESPONSE']._serialized_start=1289
-  _globals['_DRAINNODERESPONSE']._serialized_end=1336
-  _globals['_UNDRAINNODEREQUEST']._serialized_start=1338
-  _globals['_UNDRAINNODEREQUEST']._serialized_end=1395
-  _globals['_UNDRAINNODERESPONSE']._serialized_start=1397
-  _globals['_UNDRAINNODERESPONSE']._serialized_end=1446
-  _globals['_CORDONNODEREQUEST']._serialized_start=1448
-  _globals['_CORDONNODEREQUEST']._serialized_end=1504
-  _globals['_CORDONNODERESPONSE']._serialized_start=1506
-  _globals['_CORDONNODERESPONSE']._serialized_end=1554
-  _globals['_UNCORDONNODEREQUEST']._serialized_start=1556
-  _globals['_UNCORDONNODEREQUEST']._serialized_end=1614
-  _globals['_UNCORDONNODERESPONSE']._serialized_start=1616
-  _globals['_UNCORDONNODERESPONSE']._serialized_end=1666
-  _globals['_ENABLENODEREQUEST']._serialized_start=1668
-  _globals['_ENABLENODEREQUEST']._serialized_end=1724
-  _globals['_ENABLENODERESPONSE']._serialized_start=1726
-  _globals['_ENABLENODERESPONSE']._serialized_end=1774
-  _globals['_ENABLEGPUREQUEST']._serialized_start=1776
-  _globals['_ENABLEGPUREQUEST']._serialized_end=1844
-  _globals['_ENABLEGPURESPONSE']._serialized_start=1846
-  _globals['_ENABLEGPURESPONSE']._serialized_end=1893
-  _globals['_NODESERVICE']._serialized_start=1896
-  _globals['_NODESERVICE']._serialized_end=2610
+  _globals['_ENROLLAGENTREQUEST']._serialized_start=101
+  _globals['_ENROLLAGENTREQUEST']._serialized_end=139
+  _globals['_ENROLLAGENTRESPONSE']._serialized_start=142
+  _globals['_ENROLLAGENTRESPONSE']._serialized_end=365
+  _globals['_ATTACHAGENTREQUEST']._serialized_start=368
+  _globals['_ATTACHAGENTREQUEST']._serialized_end=551
+  _globals['_ATTACHAGENTRESPONSE']._serialized_start=554
+  _globals['_ATTACHAGENTRESPONSE']._serialized_end=755
+  _globals['_REPORTAGENTREQUEST']._serialized_start=758
+  _globals['_REPORTAGENTREQUEST']._serialized_end=1069
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_start=1002
+  _globals['_REPORTAGENTREQUEST_STATUSESENTRY']._serialized_end=1069
+  _globals['_REPORTAGENTRESPONSE']._serialized_start=1071
+  _globals['_REPORTAGENTRESPONSE']._serialized_end=1092
+  _globals['_LISTNODESREQUEST']._serialized_start=1094
+  _globals['_LISTNODESREQUEST']._serialized_end=1151
+  _globals['_LISTNODESRESPONSE']._serialized_start=1153
+  _globals['_LISTNODESRESPONSE']._serialized_end=1244
+  _globals['_DRAINNODEREQUEST']._serialized_start=1247
+  _globals['_DRAINNODEREQUEST']._serialized_end=1420
+  _globals['_DRAINNODERESPONSE']._serialized_start=1422
+  _globals['_DRAINNODERESPONSE']._serialized_end=1469
+  _globals['_UNDRAINNODEREQUEST']._serialized_start=1471
+  _globals['_UNDRAINNODEREQUEST']._serialized_end=1528
+  _globals['_UNDRAINNODERESPONSE']._serialized_start=1530
+  _globals['_UNDRAINNODERESPONSE']._serialized_end=1579
+  _globals['_CORDONNODEREQUEST']._serialized_start=1581
+  _globals['_CORDONNODEREQUEST']._serialized_end=1637
+  _globals['_CORDONNODERESPONSE']._serialized_start=1639
+  _globals['_CORDONNODERESPONSE']._serialized_end=1687
+  _globals['_UNCORDONNODEREQUEST']._serialized_start=1689
+  _globals['_UNCORDONNODEREQUEST']._serialized_end=1747
+  _globals['_UNCORDONNODERESPONSE']._serialized_start=1749
+  _globals['_UNCORDONNODERESPONSE']._serialized_end=1799
+  _globals['_ENABLENODEREQUEST']._serialized_start=1801
+  _globals['_ENABLENODEREQUEST']._serialized_end=1857
+  _globals['_ENABLENODERESPONSE']._serialized_start=1859
+  _globals['_ENABLENODERESPONSE']._serialized_end=1907
+  _globals['_ENABLEGPUREQUEST']._serialized_start=1909
+  _globals['_ENABLEGPUREQUEST']._serialized_end=1977
+  _globals['_ENABLEGPURESPONSE']._serialized_start=1979
+  _globals['_ENABLEGPURESPONSE']._serialized_end=2026
+  _globals['_NODESERVICE']._serialized_start=2029
+  _globals['_NODESERVICE']._serialized_end=2743
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ The service for agents, and for those who look after nodes."""
 
 import builtins
 import collections.abc
+import gcs_protos.v1.heartbeat_pb2
 import gcs_protos.v1.node_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -52,6 +53,7 @@ class EnrollAgentResponse(google.protobuf.message.Message):
     DAEMON_HOST_FIELD_NUMBER: builtins.int
     IS_ADMIN_FIELD_NUMBER: builtins.int
     DATA_DIR_FIELD_NUMBER: builtins.int
+    PEER_SECRET_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Names the agent in later calls."""
     cluster_id: builtins.str
@@ -72,6 +74,8 @@ class EnrollAgentResponse(google.protobuf.message.Message):
     """The caller's token is an admin's, which work on its node could read."""
     data_dir: builtins.str
     """The folder, on the daemon's machine, that holds its admin token."""
+    peer_secret: builtins.str
+    """What other agents will present to this one's PeerService."""
     def __init__(
         self,
         *,
@@ -84,8 +88,9 @@ class EnrollAgentResponse(google.protobuf.message.Message):
         daemon_host: builtins.str = ...,
         is_admin: builtins.bool = ...,
         data_dir: builtins.str = ...,
+        peer_secret: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "certificate", b"certificate", "cluster_id", b"cluster_id", "daemon_host", b"daemon_host", "data_dir", b"data_dir", "is_admin", b"is_admin", "private_key", b"private_key", "renew_after", b"renew_after", "return_secret", b"return_secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "certificate", b"certificate", "cluster_id", b"cluster_id", "daemon_host", b"daemon_host", "data_dir", b"data_dir", "is_admin", b"is_admin", "peer_secret", b"peer_secret", "private_key", b"private_key", "renew_after", b"renew_after", "return_secret", b"return_secret"]) -> None: ...
 
 Global___EnrollAgentResponse: typing_extensions.TypeAlias = EnrollAgentResponse
 
@@ -151,6 +156,7 @@ class AttachAgentResponse(google.protobuf.message.Message):
     TERM_FIELD_NUMBER: builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
     LEASE_GRACE_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     synced: builtins.bool
     """Set on the message that completes the opening list of assignments. Release whatever was not
     in that list.
@@ -169,6 +175,10 @@ class AttachAgentResponse(google.protobuf.message.Message):
     def dead_node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Nodes that were declared dead. End their work; they may then join again under new ids."""
 
+    @property
+    def receipt(self) -> gcs_protos.v1.heartbeat_pb2.HeartbeatReceipt:
+        """Answers a Heartbeat. It holds only once all that came before it has been applied."""
+
     def __init__(
         self,
         *,
@@ -178,8 +188,10 @@ class AttachAgentResponse(google.protobuf.message.Message):
         term: builtins.int = ...,
         heartbeat_interval: builtins.float = ...,
         lease_grace: builtins.float = ...,
+        receipt: gcs_protos.v1.heartbeat_pb2.HeartbeatReceipt | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dead_node_ids", b"dead_node_ids", "heartbeat_interval", b"heartbeat_interval", "holdings", b"holdings", "lease_grace", b"lease_grace", "synced", b"synced", "term", b"term"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["receipt", b"receipt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dead_node_ids", b"dead_node_ids", "heartbeat_interval", b"heartbeat_interval", "holdings", b"holdings", "lease_grace", b"lease_grace", "receipt", b"receipt", "synced", b"synced", "term", b"term"]) -> None: ...
 
 Global___AttachAgentResponse: typing_extensions.TypeAlias = AttachAgentResponse
 
@@ -212,6 +224,7 @@ class ReportAgentRequest(google.protobuf.message.Message):
     ADDED_NODES_FIELD_NUMBER: builtins.int
     RETIRED_NODE_IDS_FIELD_NUMBER: builtins.int
     STATUSES_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """From EnrollAgent."""
     @property
@@ -230,6 +243,12 @@ class ReportAgentRequest(google.protobuf.message.Message):
     def statuses(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, gcs_protos.v1.node_pb2.NodeStatus]:
         """By node id. NOT_FOUND means that one of these nodes is not alive."""
 
+    @property
+    def heartbeat(self) -> gcs_protos.v1.heartbeat_pb2.Heartbeat:
+        """Asks for a receipt on AttachAgent, as the agent of a fenced node must. The fields above, but
+        for agent_id, are then not read.
+        """
+
     def __init__(
         self,
         *,
@@ -238,8 +257,10 @@ class ReportAgentRequest(google.protobuf.message.Message):
         added_nodes: collections.abc.Iterable[gcs_protos.v1.node_pb2.NodeSpec] | None = ...,
         retired_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
         statuses: collections.abc.Mapping[builtins.str, gcs_protos.v1.node_pb2.NodeStatus] | None = ...,
+        heartbeat: gcs_protos.v1.heartbeat_pb2.Heartbeat | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["added_nodes", b"added_nodes", "agent_id", b"agent_id", "holdings", b"holdings", "retired_node_ids", b"retired_node_ids", "statuses", b"statuses"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat", b"heartbeat"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["added_nodes", b"added_nodes", "agent_id", b"agent_id", "heartbeat", b"heartbeat", "holdings", b"holdings", "retired_node_ids", b"retired_node_ids", "statuses", b"statuses"]) -> None: ...
 
 Global___ReportAgentRequest: typing_extensions.TypeAlias = ReportAgentRequest
 

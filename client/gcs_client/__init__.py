@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from gcs_client.snapshots import BundleSpec, Option, PlacedBundle, Placement
     from gcs_client.work.executor import Executor
     from gcs_protos.v1.demand_pb2 import GangResourceRequest
+    from gcs_protos.v1.event_pb2 import ClusterEvent
     from gcs_protos.v1.group_pb2 import PlacementGroupTableData
     from gcs_protos.v1.job_pb2 import JobRecord
     from gcs_protos.v1.node_pb2 import Node
@@ -89,6 +90,7 @@ __all__ = [
     "BundleSpec",
     "Client",
     "ClientClosed",
+    "ClusterEvent",
     "Context",
     "Executor",
     "Explanation",

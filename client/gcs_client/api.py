@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar, Unpack
 from google.protobuf.message import Message
 
 from gcs_client import closing
+from gcs_client.events import EventFilters, events_request
 from gcs_client.explanations import Explanation
 from gcs_client.futures import in_thread, then
 from gcs_client.log_feed import LogFeed
@@ -48,6 +49,8 @@ from gcs_protos.v1 import run_service_pb2 as run_pb
 from gcs_protos.v1 import token_service_pb2 as token_pb
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport, AutoscalerStatus
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
+from gcs_protos.v1.event_pb2 import ClusterEvent
+from gcs_protos.v1.event_service_pb2 import ListEventsResponse
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.job_pb2 import JobRecord
 from gcs_protos.v1.node_pb2 import Node
@@ -429,6 +432,14 @@ class Api:
         """Fetch the resource-hours of a period."""
         request = usage_request(since, until, by, namespace)
         return collect(self.call, request, quota_pb.ListUsageResponse, lambda r: r.records)
+
+    def list_events(
+        self, *, limit: int | None = None, **filters: Unpack[EventFilters]
+    ) -> Future[list[ClusterEvent]]:
+        """Fetch the events that pass some filters, latest first."""
+        request = events_request(filters, limit)
+        pages = collect(self.call, request, ListEventsResponse, lambda r: r.events, limit)
+        return then(pages, lambda events: events[:limit])
 
     def create_token(self, name: str, role: str, *, namespace: str | None = None) -> Future[str]:
         """Make a token with one of the `ROLES`."""

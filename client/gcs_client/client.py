@@ -5,6 +5,7 @@ from typing import Any, Self, Unpack
 
 from gcs_client.api import Api
 from gcs_client.burst import burst
+from gcs_client.events import EventFilters
 from gcs_client.explanations import Explanation
 from gcs_client.group import PlacementGroup
 from gcs_client.handle import GroupHandle, ids_of
@@ -18,6 +19,7 @@ from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_common.work.runs import Command
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
+from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
 from gcs_protos.v1.quota_service_pb2 import UsageRecord
@@ -204,6 +206,12 @@ class Client:
     ) -> list[UsageRecord]:
         """The resource-hours of a period, by any of namespace, owner and model."""
         return self.api.list_usage(since, until, by=by, namespace=namespace).result()
+
+    def events(
+        self, *, limit: int | None = None, **filters: Unpack[EventFilters]
+    ) -> list[ClusterEvent]:
+        """What has happened to groups, jobs, nodes and quotas in any namespace, latest first."""
+        return self.api.list_events(limit=limit, **filters).result()
 
     def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
         """Make a token, which cannot be shown again.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gcs_common.model.history import describe_event
 from gcs_common.model.requirements import option_name
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.history_pb2 import GroupEvent
@@ -35,20 +36,6 @@ def history_of(record: PlacementGroupTableData) -> list[HistoryEvent]:
 
 
 def _describe(event: GroupEvent, record: PlacementGroupTableData) -> str:
-    what = option_name(record, event.option_index)
     total = len(record.scheduling_strategy[event.option_index].bundles)
-    if event.bundle_count < total:
-        what = f"{event.bundle_count:,} of the {total:,} bundles of {what}"
-    action = {
-        GroupEvent.PLACED: f"took {what}",
-        GroupEvent.REPAIRED: f"replaced {what}",
-        GroupEvent.LOST: f"lost {what}",
-        GroupEvent.RELEASED: f"gave up {what}",
-        GroupEvent.PAUSED: "asked to pause",
-        GroupEvent.RESUMED: "resumed",
-        GroupEvent.REMOVED: "removed",
-        GroupEvent.RESERVATION_LAPSED: "its reservation lapsed",
-        GroupEvent.THAWED: "its work was frozen and thawed",
-    }.get(event.kind, "changed")
     cause = record.removal_cause if event.kind == GroupEvent.REMOVED else event.cause
-    return f"{action}{' ' if cause.startswith('by ') else ': '}{cause}" if cause else action
+    return describe_event(event, option_name(record, event.option_index), total, cause)

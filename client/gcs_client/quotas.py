@@ -69,14 +69,15 @@ def usage_request(
     """Check the types of the arguments of `usage`."""
     names = by.split(",") if isinstance(by, str) else sequence(by, "by")
     return ListUsageRequest(
-        since=_unix_time(since, "since") or 0,
-        until=_unix_time(until, "until"),
+        since=unix_time(since, "since") or 0,
+        until=unix_time(until, "until"),
         by=[text(name, "by").strip() for name in names],
         namespace="" if namespace is None else text(namespace, "namespace"),
     )
 
 
-def _unix_time(moment: Moment, place: str) -> float | None:
+def unix_time(moment: Moment, place: str) -> float | None:
+    """A moment as Unix seconds."""
     if isinstance(moment, date):
         whole = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
         return whole.timestamp()

@@ -48,6 +48,7 @@ SECTIONS = {
         "describe": ("describe", "Show a group's options, placement and history."),
         "explain": ("explain", "Say why a group has the option it has, or none."),
         "history": ("describe", "Show what has happened to a group."),
+        "events": ("events", "Show what has happened in the cluster, by time, kind or subject."),
         "watch": ("watch", "Print each change to groups as it happens."),
         "nodes": ("nodes", "List nodes, or show one."),
         "demand": ("demand", "List what is waiting, in the order of the queue."),

@@ -18,6 +18,7 @@ from gcs.core.scheduler import Decisions, GroupChange, OwnerHolding, Scheduler
 from gcs.core.settings import SchedulerSettings
 from gcs.core.state.accounts import HALF_LIFE
 from gcs.core.state.spec import GroupSpec, Phase
+from gcs.core.views.event_log import group_runs, node_run
 
 __all__ = [
     "HALF_LIFE",
@@ -28,4 +29,6 @@ __all__ = [
     "Phase",
     "Scheduler",
     "SchedulerSettings",
+    "group_runs",
+    "node_run",
 ]

@@ -15,7 +15,7 @@ from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Sliced
 from gcs.core.state import node_transitions, quota_transitions, records, transitions
 from gcs.core.state.cluster import Changes, ClusterState
-from gcs.core.state.events import Event
+from gcs.core.state.events import Event, NodeEvent
 from gcs.core.state.group import Group, GroupStatus
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import GroupSpec, Phase
@@ -72,6 +72,7 @@ class Decisions(NamedTuple):
     """Whether more scheduling is due at once."""
     holdings: list[OwnerHolding]
     """What each owner holds whose groups gained or lost bundles; after a start, every owner."""
+    node_events: list[NodeEvent]
 
 
 class Scheduler:
@@ -153,7 +154,15 @@ class Scheduler:
         ]
         holdings += [OwnerHolding(a.namespace, None, a.within_guarantee()) for a in unrecorded]
         unrecorded.clear()
-        return Decisions(groups, nodes, changes.assignments, changes.must_sync, busy, holdings)
+        return Decisions(
+            groups,
+            nodes,
+            changes.assignments,
+            changes.must_sync,
+            busy,
+            holdings,
+            changes.node_events,
+        )
 
     # Events about groups. A change is reconciled at once, so that the reply shows its effect.
 
@@ -169,10 +178,10 @@ class Scheduler:
         for spec in quota_transitions.hold_to_quota(self._state, specs):
             transitions.create(self._state, spec)
 
-    def remove(self, group_id: str, cause: str) -> None:
+    def remove(self, group_id: str, cause: str, by: str = "") -> None:
         """Free a group's bundles at once, and forget it. An unknown id is ignored."""
         if group := self._state.groups.get(group_id):
-            transitions.remove(self._state, group, cause)
+            transitions.remove(self._state, group, cause, by)
             self._cycle.reconciler.reconcile(group)
 
     def pause(self, group_id: str, by: str = "") -> None:
@@ -259,7 +268,7 @@ class Scheduler:
             self._cycle.feasibility.node_died(node)
         return bool(faults)
 
-    def enable_gpu(self, node_id: str, device: int) -> None:
+    def enable_gpu(self, node_id: str, device: int, by: str = "") -> None:
         """Take a withdrawn GPU back into use, unless it still has a fault."""
         record = (node := self._node(node_id)).record
         if device >= (count := gpu_count(record)):
@@ -267,7 +276,7 @@ class Scheduler:
         if device < len(record.gpus) and (fault := record.gpus[device].fault):
             raise FailedPrecondition(f"GPU {device} still has a fault: {fault}")
         if device in record.withdrawn_gpus:
-            node_transitions.set_withdrawn(self._state, node, device, "")
+            node_transitions.set_withdrawn(self._state, node, device, "", by)
             self._cycle.feasibility.node_joined(node)
 
     def enable_node(self, node_id: str) -> None:
@@ -292,19 +301,19 @@ class Scheduler:
         seconds = state.settings.drain_timeout if seconds is None else seconds
         node_transitions.drain(state, node, state.clock.now + seconds, by)
 
-    def undrain(self, node_id: str) -> None:
+    def undrain(self, node_id: str, by: str = "") -> None:
         """Take a node back into use. Its groups stay, unless they have left already."""
-        node_transitions.undrain(self._state, self._node(node_id))
+        node_transitions.undrain(self._state, self._node(node_id), by)
 
     def cordon(self, node_id: str, by: str = "") -> None:
         """Stop new placements on a node, and leave its groups in peace."""
         if not (node := self._node(node_id)).record.cordoned:
             node_transitions.cordon(self._state, node, by)
 
-    def uncordon(self, node_id: str) -> None:
+    def uncordon(self, node_id: str, by: str = "") -> None:
         """Undo `cordon`. A drain is not undone."""
         if (node := self._node(node_id)).record.cordoned:
-            node_transitions.uncordon(self._state, node)
+            node_transitions.uncordon(self._state, node, by)
 
     # Reads
 

@@ -83,6 +83,9 @@ class Settings(core.SchedulerSettings):
     spool_limit: int = _setting(
         10 << 30, "Bytes of disk for jobs' output and workdirs. They take at most half of its room."
     )
+    event_log_limit: int = _setting(
+        64 << 20, "Bytes of the store for the log of events. The oldest are dropped."
+    )
     outcome_retention: float = _setting(
         300.0, "Seconds for which a write's request_id is remembered."
     )
@@ -111,7 +114,7 @@ class Settings(core.SchedulerSettings):
     def _check_sizes_and_ports(self) -> None:
         if self.watch_window < 0:
             raise InvalidArgument("watch_window: may not be negative")
-        for name in ("backlog_limit", "spool_limit"):
+        for name in ("backlog_limit", "event_log_limit", "spool_limit"):
             if getattr(self, name) < 1 << 20:
                 raise InvalidArgument(f"{name}: must be at least {1 << 20} bytes")
         if (self.tls_cert is None) != (self.tls_key is None):

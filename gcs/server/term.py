@@ -19,6 +19,7 @@ from gcs.server.liveness.leases import Leases
 from gcs.server.recovery.quarantine import Quarantine
 from gcs.server.services.autoscalers import AutoscalerService
 from gcs.server.services.backups import BackupService
+from gcs.server.services.events import EventService
 from gcs.server.services.groups import GroupService
 from gcs.server.services.nodes import NodeService
 from gcs.server.services.polls import Polls
@@ -32,6 +33,7 @@ from gcs_common.model.errors import DaemonFault, Unavailable
 from gcs_protos.v1 import (
     autoscaler_service_pb2,
     backup_service_pb2,
+    event_service_pb2,
     group_service_pb2,
     node_service_pb2,
     quota_service_pb2,
@@ -48,7 +50,8 @@ _TOKENS = token_service_pb2.DESCRIPTOR.services_by_name["TokenService"]
 _RUNS = run_service_pb2.DESCRIPTOR.services_by_name["RunService"]
 _BACKUPS = backup_service_pb2.DESCRIPTOR.services_by_name["BackupService"]
 _QUOTAS = quota_service_pb2.DESCRIPTOR.services_by_name["QuotaService"]
-SERVICES = (_GROUPS, _NODES, _AUTOSCALER, _TOKENS, _BACKUPS, _RUNS, _QUOTAS)
+_EVENTS = event_service_pb2.DESCRIPTOR.services_by_name["EventService"]
+SERVICES = (_GROUPS, _NODES, _AUTOSCALER, _TOKENS, _BACKUPS, _RUNS, _QUOTAS, _EVENTS)
 
 _LONGEST_TICK = 0.5
 
@@ -91,6 +94,7 @@ class Term:
                 _BACKUPS: BackupService(loop, store, quarantine, listings),
                 _AUTOSCALER: AutoscalerService(loop, listings, polls),
                 _QUOTAS: QuotaService(loop, identity.tokens, listings),
+                _EVENTS: EventService(state.events),
             }
         )
         if state.usage.clock_offset > 1:

@@ -14,6 +14,7 @@ class Table(StrEnum):
     """Each table maps whole numbers to encoded messages of one type."""
 
     CLUSTER = "cluster"  # one ClusterIdentity
+    EVENTS = "events"  # StoredEvents; see `EventLog`
     GROUPS = "placement_groups"  # PlacementGroupTableData, by sequence
     NODES = "nodes"  # Node, by sequence
     NODE_NAMES = "node_names"  # Node, by sequence; see `NodeNames`
@@ -60,6 +61,12 @@ class Store(Protocol):
 
     def read(self, table: Table) -> list[tuple[int, bytes]]:
         """All records of a table, in the order of their keys."""
+
+    def key_range(self, table: Table) -> range:
+        """From the least key of a table to its greatest; `range(0)` if it has none."""
+
+    def read_range(self, table: Table, keys: range) -> list[tuple[int, bytes]]:
+        """The records of a table whose keys are in a range, in the order of those."""
 
     def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
         """Some records of `Table.ENDED_JOBS`."""

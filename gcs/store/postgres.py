@@ -109,6 +109,11 @@ _READ = f"""
     SELECT key, record FROM gcs_records WHERE kind = %(kind)s AND key > %(after)s::bigint
     ORDER BY key LIMIT {_READ_ROWS}
 """
+_KEY_RANGE = "SELECT min(key), max(key) + 1 FROM gcs_records WHERE kind = %(kind)s"
+_READ_RANGE = """
+    SELECT key, record FROM gcs_records
+    WHERE kind = %(kind)s AND key >= %(start)s::bigint AND key < %(stop)s::bigint ORDER BY key
+"""
 _READ_ENDED_JOBS = f"""
     SELECT key, record FROM {_ENDED_JOBS} WHERE key > %(after)s::bigint
     ORDER BY key LIMIT {_READ_ROWS}
@@ -183,6 +188,14 @@ class PostgresStore:
             rows += page
             if len(page) < _READ_ROWS:
                 return rows
+
+    def key_range(self, table: Table) -> range:
+        ((start, stop),) = self._connected().run(_KEY_RANGE, {"kind": table.value}, _READ_TIMEOUT)
+        return range(start or 0, stop or 0)
+
+    def read_range(self, table: Table, keys: range) -> list[tuple[int, bytes]]:
+        values = {"kind": table.value, "start": keys.start, "stop": keys.stop}
+        return self._connected().run(_READ_RANGE, values, _READ_TIMEOUT)
 
     def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
         return self._connected().run(*query.select(_ENDED_JOBS, "%({})s".format), _READ_TIMEOUT)

@@ -69,6 +69,15 @@ class SqliteStore:
     def read(self, table: str) -> list[tuple[int, bytes]]:
         return self._select(f"SELECT key, record FROM {table} ORDER BY key", {})
 
+    def key_range(self, table: Table) -> range:
+        query = f"SELECT (SELECT min(key) FROM {table}), (SELECT max(key) + 1 FROM {table})"
+        ((start, stop),) = self._select(query, {})
+        return range(start or 0, stop or 0)
+
+    def read_range(self, table: Table, keys: range) -> list[tuple[int, bytes]]:
+        query = f"SELECT key, record FROM {table} WHERE key >= :start AND key < :stop ORDER BY key"
+        return self._select(query, {"start": keys.start, "stop": keys.stop})
+
     def find_jobs(self, query: JobQuery) -> list[tuple[int, bytes]]:
         return self._select(*query.select(Table.ENDED_JOBS, ":{}".format))
 
@@ -93,7 +102,7 @@ class SqliteStore:
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
-    def _select(self, query: str, values: dict[str, object]) -> list[tuple[int, bytes]]:
+    def _select(self, query: str, values: dict[str, object]) -> list[Any]:
         try:
             return self._db.execute(query, values).fetchall()
         except sqlite3.Error as error:

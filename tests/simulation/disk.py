@@ -30,6 +30,13 @@ class Disk:
             _apply(rows, changes.get(table, {}))
         return sorted(rows.items())
 
+    def key_range(self, table):
+        rows = self.read(table)
+        return range(rows[0][0], rows[-1][0] + 1) if rows else range(0)
+
+    def read_range(self, table, keys):
+        return [row for row in self.read(table) if row[0] in keys]
+
     def find_jobs(self, query):
         rows = self.read(Table.ENDED_JOBS)[::-1]
         return [row for row in rows if _matches(query, *row)][: query.limit]

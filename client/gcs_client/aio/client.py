@@ -11,6 +11,7 @@ from gcs_client.aio.group import PlacementGroup
 from gcs_client.aio.job import Job
 from gcs_client.api import Api
 from gcs_client.burst import burst
+from gcs_client.events import EventFilters
 from gcs_client.explanations import Explanation
 from gcs_client.handle import GroupHandle, came_from, ids_of
 from gcs_client.job import SubmitKeywords, submit
@@ -25,6 +26,7 @@ from gcs_common.model.specs import Keywords, Spec, build_spec, build_specs
 from gcs_common.transport.target import Target
 from gcs_common.work.runs import Command
 from gcs_protos.v1.demand_pb2 import GangResourceRequest
+from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota, TeamStatus
 from gcs_protos.v1.quota_service_pb2 import UsageRecord
@@ -188,6 +190,11 @@ class Client:
         namespace: str | None = None,
     ) -> list[UsageRecord]:
         return await wrap_future(self.api.list_usage(since, until, by=by, namespace=namespace))
+
+    async def events(
+        self, *, limit: int | None = None, **filters: Unpack[EventFilters]
+    ) -> list[ClusterEvent]:
+        return await wrap_future(self.api.list_events(limit=limit, **filters))
 
     async def create_token(self, name: str, role: str, *, namespace: str | None = None) -> str:
         return await wrap_future(self.api.create_token(name, role, namespace=namespace))

@@ -92,3 +92,12 @@ def check_seconds(seconds: float, place: str, most: float = SECONDS) -> float:
     if not 0 <= seconds <= most:
         raise InvalidArgument(f"{place}: is {seconds:g}, must be from 0 to {most:g} seconds")
     return seconds
+
+
+def check_period(since: float, until: float) -> None:
+    """Refuse the ends of a period unless they are Unix times, and in order."""
+    for place, time in (("since", since), ("until", until)):
+        if not time >= 0:
+            raise InvalidArgument(f"{place}: is {time:g}, must be a Unix time")
+    if since > until:
+        raise InvalidArgument("since: is later than until")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gcs_common.model import labels, limits
 from gcs_common.model.errors import InvalidArgument, quote
 from gcs_common.model.quantities import GPU, canonical_name, to_amount, to_units
+from gcs_common.model.text import some
 from gcs_protos.v1.quota_pb2 import Quota
 
 MODEL_PREFIX = f"{GPU}:"
@@ -126,3 +127,14 @@ def _parse_amounts(amounts: Mapping[str, float], place: str) -> dict[str, int]:
             raise InvalidArgument(f"{place}: {key} is {amount:g}, must be 0 or more, and finite")
         parsed[key] = to_units(key, amount)
     return dict(sorted(parsed.items()))
+
+
+def describe_quota(quota: TeamQuota) -> str:
+    """As in `guarantee GPU=8; weight 1`."""
+    terms = []
+    for field, value in quota.to_proto().ListFields():
+        if field.name in AMOUNT_FIELDS:
+            terms.append(f"{field.name} {some([f'{k}={value[k]:.15g}' for k in sorted(value)], 8)}")
+        elif field.name != "namespace":
+            terms.append(f"{field.name} {value:.15g}")
+    return "; ".join(terms)

@@ -186,7 +186,11 @@ def parse_option(given: spec_pb2.SchedulingOption, place: str = "") -> OptionSpe
 
 def option_name(record: PlacementGroupTableData, index: int) -> str:
     """An option's number and name, as in `option 1 (small)`."""
-    name = record.scheduling_strategy[index].name
+    return option_title(index, record.scheduling_strategy[index].name)
+
+
+def option_title(index: int, name: str) -> str:
+    """As `option_name`, without a record."""
     return f"option {index} ({name})" if name else f"option {index}"
 
 

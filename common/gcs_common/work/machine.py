@@ -59,7 +59,8 @@ class JobStep(NamedTuple):
 
 def add_cancellation(record: JobRecord, cancellation: Cancellation) -> None:
     """Note that a job is to stop. Once that has been asked for, only a kill changes anything."""
-    record.cancellation.cause = record.cancellation.cause or cancellation.cause
+    if not record.cancellation.cause:
+        record.cancellation.cause, record.cancellation.by = cancellation.cause, cancellation.by
     record.cancellation.kill |= cancellation.kill
 
 

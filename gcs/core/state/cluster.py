@@ -10,7 +10,7 @@ from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Runner
 from gcs.core.state.accounts import Account, Accounts
 from gcs.core.state.clock import Clock
-from gcs.core.state.events import Event
+from gcs.core.state.events import Event, NodeEvent
 from gcs.core.state.group import Group
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.reservations import Reservations
@@ -24,6 +24,7 @@ class Changes:
 
     groups: dict[Group, list[Event]] = field(default_factory=dict)
     nodes: dict[NodeInfo, None] = field(default_factory=dict)
+    node_events: list[NodeEvent] = field(default_factory=list)
     assignments: list[Holding] = field(default_factory=list)
     owners: dict[tuple[str, str], None] = field(default_factory=dict)
     """The namespace and name of each owner that holds more or less than it did."""

@@ -1,9 +1,10 @@
-"""What transitions emit. A group's history and the daemon's metrics are made from these."""
+"""What transitions emit. Histories, the cluster's log and the metrics are made from these."""
 
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from gcs.core.state.spec import GroupSpec
+from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.group_pb2 import Notice
 
 
@@ -12,6 +13,15 @@ class NodeName(NamedTuple):
 
     id: str
     name: str
+
+
+class NodeEvent(NamedTuple):
+    """Something that happened to a node. All other events here are those of a group."""
+
+    node: NodeName
+    kind: ClusterEvent.Kind.ValueType
+    detail: str
+    by: str
 
 
 class Created(NamedTuple):
@@ -24,9 +34,10 @@ class Assigned(NamedTuple):
     option_index: int
     bundle_count: int
     whole: bool
-    victims: list[GroupSpec]
+    victims: tuple[GroupSpec, ...]
     passed_over: tuple[str, ...]
     borrowed: bool
+    nodes: tuple[NodeName, ...]
 
 
 class Confirmed(NamedTuple):
@@ -52,7 +63,7 @@ class Lost(NamedTuple):
     option_index: int
     bundle_count: int
     fault: Fault
-    nodes: list[NodeName]
+    nodes: tuple[NodeName, ...]
     detail: str
 
 
@@ -72,9 +83,11 @@ class Released(NamedTuple):
     reason: Notice.Reason.ValueType
     evictor: GroupSpec | None
     claim: Claim
-    nodes: list[NodeName]
+    nodes: tuple[NodeName, ...]
     """Those that were drained, or on which its job had failed."""
     drained_by: str
+    vacated: tuple[NodeName, ...]
+    """Those that the bundles were on."""
 
 
 class Lapsed(NamedTuple):
@@ -86,7 +99,7 @@ class Lapsed(NamedTuple):
 class Thawed(NamedTuple):
     """A node that was out of touch had frozen its work for so many seconds."""
 
-    nodes: list[NodeName]
+    nodes: tuple[NodeName, ...]
     seconds: float
 
 
@@ -106,6 +119,8 @@ class Removed(NamedTuple):
     """It is gone for good."""
 
     cause: str
+    by: str
+    nodes: tuple[NodeName, ...]
 
 
 Event: TypeAlias = (

@@ -1,5 +1,6 @@
 """A node as the scheduler knows it. Its free capacity is in `placement.Cluster`."""
 
+from gcs.core.state.events import NodeName
 from gcs_common.model import limits
 from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.nodes import gpu_count, is_closed, is_faulty
@@ -29,6 +30,7 @@ class NodeInfo:
         self.kind = self.model_key or GPU * bool(gpu_count(record))
         """Work can be expected to do as well on one node of a kind as on another."""
         self.name = record.name or record.hostname or self.id[:8]
+        self.mention = NodeName(self.id, record.name or record.hostname)
         self.reachable = reachable
         self.backed_off = False
         self.failures = 0

@@ -6,9 +6,11 @@ from functools import partial
 
 from gcs.core.state import transitions
 from gcs.core.state.cluster import ClusterState
+from gcs.core.state.events import NodeEvent
 from gcs.core.state.node import NodeInfo, total_of
 from gcs_common.model import nodes
 from gcs_common.model.labels import NOT_ADMINS_ONLY
+from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.node_pb2 import Node, Sickness
 
 _BACKOFF_DOUBLINGS = 5
@@ -43,6 +45,9 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
     if record.sickness.count:
         _track_sickness(state, node)
     if not restored:
+        _emit(state, node, ClusterEvent.NODE_JOINED)
+        if record.health_failure:
+            _emit(state, node, ClusterEvent.NODE_UNHEALTHY, record.health_failure)
         _save(state, node)
         _judge_health(state, node)
     elif (ahead := record.drain_time - state.clock.now) > 0:
@@ -57,6 +62,7 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     """Forget a node. Each of its groups takes the loss when it is reconciled."""
     node.alive = node.record.alive = False
     node.record.death_cause = cause
+    _emit(state, node, ClusterEvent.NODE_DIED, cause)
     del state.nodes[node.id]
     if state.instances.get(node.record.instance_id) is node:
         del state.instances[node.record.instance_id]
@@ -109,6 +115,9 @@ def set_external_usage(state: ClusterState, node: NodeInfo, amounts: Mapping[str
 def set_health(state: ClusterState, node: NodeInfo, failure: str) -> None:
     """Take the result of a node's health check. Its groups stay in any case."""
     if failure != node.record.health_failure:
+        if not (failure and node.record.health_failure):  # Its output may differ each time.
+            kind = ClusterEvent.NODE_UNHEALTHY if failure else ClusterEvent.NODE_HEALTHY
+            _emit(state, node, kind, failure)
         node.record.health_failure = failure
         state.failing.pop(node, None)
         if failure:
@@ -137,10 +146,14 @@ def call_off_plans(state: ClusterState, node: NodeInfo) -> None:
     state.reservations.drop(node)
 
 
-def set_withdrawn(state: ClusterState, node: NodeInfo, device: int, cause: str) -> None:
+def set_withdrawn(
+    state: ClusterState, node: NodeInfo, device: int, cause: str, by: str = ""
+) -> None:
     """Take a GPU that holds nothing out of use, or with no cause put a withdrawn one back."""
     state.accounts.count_node(node, -1)
     nodes.set_withdrawn(node.record, device, cause)
+    kind = ClusterEvent.GPU_WITHDRAWN if cause else ClusterEvent.GPU_ENABLED
+    _emit(state, node, kind, f"GPU {device}" + (cause and f", {cause}"), by)
     node.total = total_of(node.record)
     state.accounts.count_node(node, 1)
     state.capacity.set_withdrawn(node.id, device, bool(cause))
@@ -155,13 +168,16 @@ def drain(state: ClusterState, node: NodeInfo, deadline: float, by: str) -> None
         deadline = min(deadline, node.record.drain_deadline)
     else:
         node.record.drain_time, node.record.drained_by = state.clock.now, by
+        _emit(state, node, ClusterEvent.NODE_DRAINED, by=by)
     node.record.drain_deadline = deadline
     _cancel_moves(state, node)
     _drain_changed(state, node)
 
 
-def undrain(state: ClusterState, node: NodeInfo) -> None:
+def undrain(state: ClusterState, node: NodeInfo, by: str) -> None:
     """Take a node back into use. Its groups stay, unless they have left already."""
+    if node.drained:
+        _emit(state, node, ClusterEvent.NODE_UNDRAINED, by=by)
     for field in ("drain_deadline", "drain_time", "drained_by"):
         node.record.ClearField(field)
     _drain_changed(state, node)
@@ -170,14 +186,16 @@ def undrain(state: ClusterState, node: NodeInfo) -> None:
 def cordon(state: ClusterState, node: NodeInfo, by: str) -> None:
     """Stop new placements on a node, and leave those that it has."""
     node.record.cordoned, node.record.cordoned_by = True, by
+    _emit(state, node, ClusterEvent.NODE_CORDONED, by=by)
     _cancel_moves_to(state, node)
     _update_usability(state, node)
     _save(state, node)
 
 
-def uncordon(state: ClusterState, node: NodeInfo) -> None:
+def uncordon(state: ClusterState, node: NodeInfo, by: str) -> None:
     """Undo `cordon`."""
     node.record.cordoned, node.record.cordoned_by = False, ""
+    _emit(state, node, ClusterEvent.NODE_UNCORDONED, by=by)
     _update_usability(state, node)
     _save(state, node)
 
@@ -256,6 +274,10 @@ def _judge_sickness(state: ClusterState) -> None:
 
 def _set_avoided(state: ClusterState, node: NodeInfo, avoided: bool) -> None:
     node.record.avoided = avoided
+    if avoided:
+        _emit(state, node, ClusterEvent.NODE_AVOIDED, node.record.sickness.cause)
+    else:
+        _emit(state, node, ClusterEvent.NODE_TRUSTED)
     _cancel_moves_to(state, node)
     _update_usability(state, node)
     _save(state, node)
@@ -289,6 +311,16 @@ def _update_usability(state: ClusterState, node: NodeInfo) -> None:
     (state.drained.add if node.drained else state.drained.discard)(node)
     if node.reachable or state.reservations.waiting_on(node):
         state.offer([node])
+
+
+def _emit(
+    state: ClusterState,
+    node: NodeInfo,
+    kind: ClusterEvent.Kind.ValueType,
+    detail: str = "",
+    by: str = "",
+) -> None:
+    state.changes.node_events.append(NodeEvent(node.mention, kind, detail, by))
 
 
 def _save(state: ClusterState, node: NodeInfo) -> None:

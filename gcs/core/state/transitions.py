@@ -10,6 +10,7 @@ Capacity is taken in `assign` and given back in `_free`, and `_rebook` charges t
 
 import math
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import Slot, footprints
@@ -34,6 +35,7 @@ from gcs_protos.v1.group_pb2 import Notice
 
 _ASSIGNMENTS_PER_SLICE = 1000
 _COOLDOWN_DOUBLINGS = 7
+_mention = attrgetter("mention")
 
 
 # What users ask for
@@ -68,7 +70,7 @@ def register(state: ClusterState, group: Group) -> None:
         array.next_time = max(array.next_time, after_cooldown)
 
 
-def remove(state: ClusterState, group: Group, cause: str) -> None:
+def remove(state: ClusterState, group: Group, cause: str, by: str = "") -> None:
     """Free a group's bundles with no notice, and forget it."""
     del state.groups[group.id]
     account = state.accounts.teams[group.spec.namespace]
@@ -80,9 +82,10 @@ def remove(state: ClusterState, group: Group, cause: str) -> None:
         del array.members[group]
         if not array.members:
             del state.arrays[group.spec.array_id]
+    event = events.Removed(cause, by, _names(group.nodes))
     _free(state, group, None)
     group.status.phase, group.status.removal_cause = Phase.REMOVED, cause
-    _changed(state, group, events.Removed(cause))
+    _changed(state, group, event)
 
 
 def pause(state: ClusterState, group: Group, by: str) -> None:
@@ -148,8 +151,10 @@ def assign(state: ClusterState, group: Group, proposal: Proposal, *, moved: bool
         state.unsent.append(
             for_each(list(nodes), lambda node: _send(state, group, [node]), _ASSIGNMENTS_PER_SLICE)
         )
-    whole, evicted = len(slots) == len(option.bundles), [victim.spec for victim in victims]
-    event = events.Assigned(option_index, len(slots), whole, evicted, passed_over, bool(loans))
+    whole, evicted = len(slots) == len(option.bundles), tuple([victim.spec for victim in victims])
+    event = events.Assigned(
+        option_index, len(slots), whole, evicted, passed_over, bool(loans), _names(nodes)
+    )
     _changed(state, group, event)
     return True
 
@@ -218,14 +223,17 @@ def release(
     assert status.placement
     if reason == Notice.RESTART:
         left, status.restart_by = state.failed_nodes(group), 0
+    held = group.held(indexes)
+    vacated = {slot.node_id for _, slot in held}
     event = events.Released(
         status.placement.option_index,
-        len(group.held(indexes)),
+        len(held),
         reason,
         evictor.spec if evictor else None,
         _claim_of(state, evictor, status.placement),
         _names(left),
         left[0].record.drained_by if left else "",
+        _names(node for node in group.nodes if node.id in vacated),
     )
     status.notice = group.cache.still_running = None
     status.displaced = True
@@ -585,5 +593,5 @@ def _cooldown(state: ClusterState, recent_upgrades: int) -> float:
     return state.settings.upgrade_cooldown * (1 << min(recent_upgrades, _COOLDOWN_DOUBLINGS))
 
 
-def _names(nodes: Iterable[NodeInfo]) -> list[events.NodeName]:
-    return [events.NodeName(node.id, node.record.name or node.record.hostname) for node in nodes]
+def _names(nodes: Iterable[NodeInfo]) -> tuple[events.NodeName, ...]:
+    return tuple(map(_mention, nodes))

@@ -38,6 +38,11 @@ def extend(history: bytes, group: GroupSpec, emitted: Iterable[events.Event], no
     return record.SerializeToString()
 
 
+def step_of(group: GroupSpec, event: events.Event) -> GroupEvent:
+    """One of the events that a history keeps, as it is there but for its time."""
+    return Record.FromString(_entry(group, event, 0)).history[0]
+
+
 def _entry(group: GroupSpec, event: events.Event, now: float) -> bytes:
     match event:
         case events.Assigned():

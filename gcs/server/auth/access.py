@@ -80,6 +80,9 @@ _METHODS: dict[str, dict[str, Set[Role]]] = {
         "ListTeams": _READERS,
         "ListUsage": _READERS,
     },
+    "gcs.v1.EventService": {
+        "ListEvents": _USERS | {Role.READ_ONLY},
+    },
     "gcs.v1.TokenService": {
         "CreateToken": _ADMIN,
         "ListTokens": _ADMIN,

@@ -99,3 +99,8 @@ class Principal:
     def _agent_suffix(self) -> str:
         # By name, so that a token which replaces a revoked one can take over its agents.
         return hashlib.blake2b(self.name.encode(), digest_size=8).hexdigest()
+
+
+def is_called(principal: str, name: str) -> bool:
+    """Whether a principal, as `str` writes it, is the token of some name."""
+    return principal.partition(" token ")[2] == repr(name)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from gcs.core import Decisions, GroupChange, Phase, Scheduler
 from gcs.core.slicing import Sliced, for_each
+from gcs.server.engine.event_log import EventLog
 from gcs.server.engine.node_names import NodeNames
 from gcs.server.engine.retention import Retention
 from gcs.server.engine.usage import UsageLedger
 from gcs.server.settings import Settings
 from gcs.store import Store, Table
 from gcs_common.model.errors import NotFound, quote
-from gcs_common.model.quotas import TeamQuota, parse_quota
+from gcs_common.model.quotas import TeamQuota, describe_quota, parse_quota
+from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData
 from gcs_protos.v1.node_pb2 import Holding, Node
 from gcs_protos.v1.quota_pb2 import Quota
@@ -86,6 +88,8 @@ class DaemonState:
         self.node_names = NodeNames(tables[Table.NODE_NAMES], self.sequence, put_name)
         put_usage = partial(self.put, Table.USAGE, sync=False)
         self.usage = UsageLedger(store.read(Table.USAGE), put_usage, now)
+        put_events = partial(self.put, Table.EVENTS, sync=False)
+        self.events = EventLog(store, put_events, settings.event_log_limit)
         self.scheduler = Scheduler(
             settings,
             now,
@@ -119,6 +123,12 @@ class DaemonState:
         records.update((kept.key, kept.record) for kept in self.dead_nodes)
         return [records[sequence] for sequence in sorted(records)]
 
+    def node_name(self, node_id: str) -> str:
+        """The name of a live or lately dead node, if it has one."""
+        if node_id in self.scheduler.node_ids:
+            return self.scheduler.node_record(node_id).name
+        return Node.FromString(self.dead_nodes.get(node_id) or b"").name
+
     def find(self, name_or_id: str, namespace: str) -> tuple[str, bytes]:
         """The id and record of a group."""
         if record := self.record(name_or_id):
@@ -140,10 +150,11 @@ class DaemonState:
         self._changes[table][key] = record
         self._must_sync |= sync
 
-    def set_quotas(self, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
+    def set_quotas(self, quotas: Sequence[TeamQuota], removed: Sequence[str], by: str) -> None:
         """Replace some teams' quotas, and remove those of others, which must have one."""
         for namespace in removed:
             self.put(Table.QUOTAS, self.quotas.pop(namespace).key, None)
+            self.events.add(_quota_changed(namespace, "removed", by))
         changed = []
         for quota in quotas:
             stored = self.quotas.get(quota.namespace)
@@ -152,6 +163,7 @@ class DaemonState:
                 key = stored.key if stored else next(self.sequence)
                 self.quotas[quota.namespace] = StoredQuota(key, quota)
                 self.put(Table.QUOTAS, key, quota.to_proto().SerializeToString())
+                self.events.add(_quota_changed(quota.namespace, "set", by, quota))
                 changed.append(quota)
         if changed or removed:
             self.scheduler.set_quotas(changed, removed)
@@ -171,6 +183,7 @@ class DaemonState:
         due = ((table, key) for table, records in kept.items() for key in records.collect(now))
         yield from for_each(due, lambda row: self.put(*row, None, sync=False), _COLLECTED_PER_SLICE)
         yield from self.usage.thin(now)
+        yield from self.events.trim()
 
     def commit(self, decisions: Decisions, now: float) -> Commit:
         """Store all changes in one transaction."""
@@ -194,6 +207,7 @@ class DaemonState:
                 if node.node_id in self.scheduler.node_ids:  # It may have died and returned.
                     self.forget_dead_node(node.node_id)
         self.usage.record(decisions.holdings, now)
+        self.events.record(decisions, now)
         seconds = 0.0
         if self._changes:
             began = perf_counter()
@@ -209,3 +223,8 @@ class DaemonState:
             self.removed.add(group_id, key, record, now)
         else:
             self.records[group_id] = record
+
+
+def _quota_changed(team: str, how: str, by: str, quota: TeamQuota | None = None) -> ClusterEvent:
+    words = f"had its quota {how} by {by}" + (f": {describe_quota(quota)}" if quota else "")
+    return ClusterEvent(kind=ClusterEvent.QUOTA_CHANGED, namespace=team, by=by, description=words)

@@ -15,6 +15,7 @@ from gcs.server.engine import clock
 from gcs.server.engine.loop import Loop, Observer
 from gcs.server.engine.state import Commit
 from gcs.server.jobs.dialer import Dialer
+from gcs.server.jobs.ending import ending_of
 from gcs.server.jobs.runner import JobRunner, RunnerServices
 from gcs.server.jobs.spool import Spool
 from gcs.server.jobs.submission import lowered
@@ -366,6 +367,7 @@ class JobController(Observer):
     def _end(self, stored: StoredJob) -> None:
         job = stored.record
         self._table.save(stored)
+        self._state.events.add(ending_of(job, self._state.node_name))
         self.runners.pop(job.job_id, None)
         self._cancelled_arrays.pop(job.job_id, None)
         self._leases.detach(stored.lease_id, job.job_id)

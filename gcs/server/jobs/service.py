@@ -106,7 +106,8 @@ class RunService:
 
     def cancel_job(self, call: Call, request: pb.CancelJobRequest) -> None:
         job_id = self._check_id(call, request.job_id)
-        cancellation = Cancellation(cause=f"{call.principal} cancelled it", kill=request.kill)
+        by = str(call.principal)
+        cancellation = Cancellation(cause=f"{by} cancelled it", kill=request.kill, by=by)
         cancel = partial(self._controller.cancel, job_id, cancellation)
         self._loop.write(
             call,

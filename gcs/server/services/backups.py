@@ -1,7 +1,9 @@
 """The handlers of `BackupService`."""
 
 import asyncio
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 from gcs.server.auth.access import Call
 from gcs.server.engine import clock, pages
@@ -36,7 +38,7 @@ class BackupService:
         rows = [
             row
             for table in Table
-            if table not in (Table.TOKENS, Table.ENDED_JOBS)
+            if table not in (Table.TOKENS, Table.ENDED_JOBS, Table.EVENTS)
             for row in _encode(table, self._store.read(table))
         ]
         ended = self._store.find_jobs(JobQuery(_JOBS_AT_ONCE))
@@ -44,7 +46,8 @@ class BackupService:
             format_version=FORMAT_VERSION, term=self._loop.state.term, time=clock.now()
         )
         audit.record([(call, request, ())])
-        self._senders[call] = asyncio.create_task(self._send(call, rows, ended, facts))
+        parts = chain([rows], self._settled(ended, self._loop.state.events.end))
+        self._senders[call] = asyncio.create_task(self._send(call, parts, facts))
         call.on_close(lambda: self._senders.pop(call).cancel())
 
     def list_quarantined_nodes(self, call: Call, request: pb.ListQuarantinedNodesRequest) -> None:
@@ -62,27 +65,28 @@ class BackupService:
         )
 
     async def _send(
-        self,
-        call: Call,
-        rows: list[bytes],
-        ended: list[tuple[int, bytes]],
-        facts: pb.TakeBackupResponse,
+        self, call: Call, parts: Iterator[list[bytes]], facts: pb.TakeBackupResponse
     ) -> None:
-        """Ended jobs never change, so the older ones are read while the daemon goes on."""
-        while rows or ended:
-            for chunk, _ in pages.chunks(rows + _encode(Table.ENDED_JOBS, ended)):
-                call.send(pages.respond(chunk, facts))
-                await call.drained()
-            await asyncio.sleep(0)
-            try:
-                older = ended and self._store.find_jobs(
-                    JobQuery(_JOBS_AT_ONCE, before=ended[-1][0])
-                )
-            except StoreError as error:
-                call.fail(error)
-                return
-            rows, ended = [], older
-        call.finish()
+        try:
+            for rows in parts:
+                for chunk, _ in pages.chunks(rows):
+                    call.send(pages.respond(chunk, facts))
+                    await call.drained()
+                await asyncio.sleep(0)
+        except StoreError as error:
+            call.fail(error)
+        else:
+            call.finish()
+
+    def _settled(self, ended: list[tuple[int, bytes]], events_end: int) -> Iterator[list[bytes]]:
+        """Ended jobs and events never change, so the older ones are read as the daemon goes on."""
+        while ended:
+            yield _encode(Table.ENDED_JOBS, ended)
+            ended = self._store.find_jobs(JobQuery(_JOBS_AT_ONCE, before=ended[-1][0]))
+        log = self._loop.state.events
+        while events_end > log.start:
+            rows, events_end = log.before(events_end)
+            yield _encode(Table.EVENTS, rows)
 
 
 def _encode(table: Table, rows: list[tuple[int, bytes]]) -> list[bytes]:

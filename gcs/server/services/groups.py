@@ -122,9 +122,10 @@ class GroupService:
             self._check_access(call, _check_id(group_id, f"placement_group_ids[{index}]"))
 
         def remove() -> None:
-            cause = f"{call.principal} asked for its removal"
+            by = str(call.principal)
+            cause = f"{by} asked for its removal"
             for group_id in request.placement_group_ids:
-                self._scheduler.remove(group_id, cause)
+                self._scheduler.remove(group_id, cause, by)
 
         # Ids are never reused, so there is no outcome to remember.
         self._loop.write(call, request, "", remove, lambda _: pb.RemovePlacementGroupsResponse())

@@ -129,7 +129,7 @@ class NodeService:
         self._change(call, request, drain, pb.DrainNodeResponse, lasting)
 
     def undrain_node(self, call: Call, request: pb.UndrainNodeRequest) -> None:
-        undrain = partial(self._scheduler.undrain, request.node_id)
+        undrain = partial(self._scheduler.undrain, request.node_id, str(call.principal))
         self._change(call, request, undrain, pb.UndrainNodeResponse, DRAIN)
 
     def cordon_node(self, call: Call, request: pb.CordonNodeRequest) -> None:
@@ -137,11 +137,13 @@ class NodeService:
         self._change(call, request, cordon, pb.CordonNodeResponse, CORDON)
 
     def uncordon_node(self, call: Call, request: pb.UncordonNodeRequest) -> None:
-        uncordon = partial(self._scheduler.uncordon, request.node_id)
+        uncordon = partial(self._scheduler.uncordon, request.node_id, str(call.principal))
         self._change(call, request, uncordon, pb.UncordonNodeResponse, CORDON)
 
     def enable_gpu(self, call: Call, request: pb.EnableGpuRequest) -> None:
-        enable = partial(self._scheduler.enable_gpu, request.node_id, request.gpu)
+        enable = partial(
+            self._scheduler.enable_gpu, request.node_id, request.gpu, str(call.principal)
+        )
         self._change(call, request, enable, pb.EnableGpuResponse, GPUS)
 
     def enable_node(self, call: Call, request: pb.EnableNodeRequest) -> None:

@@ -48,7 +48,7 @@ class QuotaService:
             call,
             request,
             request.request_id,
-            partial(self._set, quotas, removed),
+            partial(self._set, call, quotas, removed),
             lambda _: pb.SetQuotasResponse(warnings=self._warnings(quotas)),
         )
 
@@ -60,7 +60,7 @@ class QuotaService:
             return stored.quota if stored else TeamQuota(namespace)
 
         def update() -> None:
-            self._set([updated(present(), request.quota, request.unset)], ())
+            self._set(call, [updated(present(), request.quota, request.unset)], ())
 
         def respond(_: object) -> pb.UpdateQuotaResponse:
             quota = present()
@@ -93,9 +93,9 @@ class QuotaService:
         else:
             self._loop.submit(partial(self._loop.start, work()), call)
 
-    def _set(self, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
+    def _set(self, call: Call, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
         self._check(quotas, removed)
-        self._state.set_quotas(quotas, removed)
+        self._state.set_quotas(quotas, removed, str(call.principal))
 
     def _check(self, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
         stored = self._state.quotas

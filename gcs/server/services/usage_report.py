@@ -24,11 +24,7 @@ class UsageReport:
     def __init__(self, request: ListUsageRequest, own: str | None) -> None:
         self._since = request.since
         self._until = request.until if request.HasField("until") else math.inf
-        for place, time in (("since", self._since), ("until", self._until)):
-            if not time >= 0:
-                raise InvalidArgument(f"{place}: is {time:g}, must be a Unix time")
-        if self._since > self._until:
-            raise InvalidArgument("since: is later than until")
+        limits.check_period(self._since, self._until)
         if unknown := [given for given in request.by if given not in _DIVISIONS]:
             raise InvalidArgument(f"by: {quote(unknown[0])} is not one of {', '.join(_DIVISIONS)}")
         self._by, self._own = set(request.by), own

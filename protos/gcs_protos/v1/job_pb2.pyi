@@ -177,17 +177,21 @@ class Cancellation(google.protobuf.message.Message):
 
     CAUSE_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
     cause: builtins.str
     """For people to read."""
     kill: builtins.bool
     """Whether the ranks are killed, without notice or grace period."""
+    by: builtins.str
+    """Who asked for it, as in ClusterEvent. Empty if nobody did."""
     def __init__(
         self,
         *,
         cause: builtins.str = ...,
         kill: builtins.bool = ...,
+        by: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "kill", b"kill"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "cause", b"cause", "kill", b"kill"]) -> None: ...
 
 Global___Cancellation: typing_extensions.TypeAlias = Cancellation
 

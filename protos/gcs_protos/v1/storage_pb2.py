@@ -22,6 +22,7 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from gcs_protos.v1 import event_pb2 as gcs__protos_dot_v1_dot_event__pb2
 from gcs_protos.v1 import job_pb2 as gcs__protos_dot_v1_dot_job__pb2
 from gcs_protos.v1 import run_service_pb2 as gcs__protos_dot_v1_dot_run__service__pb2
 from gcs_protos.v1 import spec_pb2 as gcs__protos_dot_v1_dot_spec__pb2
@@ -29,7 +30,7 @@ from gcs_protos.v1 import token_service_pb2 as gcs__protos_dot_v1_dot_token__ser
 from gcs_protos.v1 import work_pb2 as gcs__protos_dot_v1_dot_work__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgcs_protos/v1/storage.proto\x12\x06gcs.v1\x1a\x17gcs_protos/v1/job.proto\x1a\x1fgcs_protos/v1/run_service.proto\x1a\x18gcs_protos/v1/spec.proto\x1a!gcs_protos/v1/token_service.proto\x1a\x18gcs_protos/v1/work.proto\"\x86\x01\n\x0f\x43lusterIdentity\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x1d\n\x15\x61uthority_certificate\x18\x02 \x01(\x0c\x12\x15\n\rauthority_key\x18\x03 \x01(\x0c\x12\x12\n\nsecret_key\x18\x04 \x01(\x0c\x12\x15\n\rrestored_term\x18\x05 \x01(\x04\"Z\n\x0bStoredToken\x12\x1f\n\x04info\x18\x01 \x01(\x0b\x32\x11.gcs.v1.TokenInfo\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x1a\n\x12released_agent_ids\x18\x03 \x03(\t\"O\n\x07Outcome\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x1b\n\x13placement_group_ids\x18\x03 \x03(\t\"\xc0\x02\n\tStoredJob\x12!\n\x06record\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\x12\'\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1a.gcs.v1.StoredJob.EnvEntry\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x1a.gcs.v1.PlacementGroupSpec\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\x12-\n\x06spools\x18\x06 \x03(\x0b\x32\x1d.gcs.v1.StoredJob.SpoolsEntry\x12\x0f\n\x07\x62y_user\x18( \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bSpoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc7\x01\n\tStoredRun\x12\x1a\n\x12placement_group_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x1d\n\x04spec\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12\x14\n\x0cremove_group\x18\x05 \x01(\x08\x12%\n\x08progress\x18\x06 \x01(\x0b\x32\x13.gcs.v1.RunProgress\x12!\n\x06result\x18\x07 \x01(\x0b\x32\x11.gcs.v1.RunResultB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgcs_protos/v1/storage.proto\x12\x06gcs.v1\x1a\x19gcs_protos/v1/event.proto\x1a\x17gcs_protos/v1/job.proto\x1a\x1fgcs_protos/v1/run_service.proto\x1a\x18gcs_protos/v1/spec.proto\x1a!gcs_protos/v1/token_service.proto\x1a\x18gcs_protos/v1/work.proto\"\x86\x01\n\x0f\x43lusterIdentity\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x1d\n\x15\x61uthority_certificate\x18\x02 \x01(\x0c\x12\x15\n\rauthority_key\x18\x03 \x01(\x0c\x12\x12\n\nsecret_key\x18\x04 \x01(\x0c\x12\x15\n\rrestored_term\x18\x05 \x01(\x04\"Z\n\x0bStoredToken\x12\x1f\n\x04info\x18\x01 \x01(\x0b\x32\x11.gcs.v1.TokenInfo\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x1a\n\x12released_agent_ids\x18\x03 \x03(\t\"O\n\x07Outcome\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x1b\n\x13placement_group_ids\x18\x03 \x03(\t\"\xc0\x02\n\tStoredJob\x12!\n\x06record\x18\x01 \x01(\x0b\x32\x11.gcs.v1.JobRecord\x12\'\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1a.gcs.v1.StoredJob.EnvEntry\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x1a.gcs.v1.PlacementGroupSpec\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\x12-\n\x06spools\x18\x06 \x03(\x0b\x32\x1d.gcs.v1.StoredJob.SpoolsEntry\x12\x0f\n\x07\x62y_user\x18( \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bSpoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc7\x01\n\tStoredRun\x12\x1a\n\x12placement_group_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x1d\n\x04spec\x18\x04 \x01(\x0b\x32\x0f.gcs.v1.RunSpec\x12\x14\n\x0cremove_group\x18\x05 \x01(\x08\x12%\n\x08progress\x18\x06 \x01(\x0b\x32\x13.gcs.v1.RunProgress\x12!\n\x06result\x18\x07 \x01(\x0b\x32\x11.gcs.v1.RunResult\"Q\n\x0cStoredEvents\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x13\n\x0blatest_time\x18\x02 \x01(\x01\x12\x1e\n\x04runs\x18\x03 \x03(\x0b\x32\x10.gcs.v1.EventRun\"[\n\x08\x45ventRun\x12#\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x14.gcs.v1.ClusterEvent\x12\x1b\n\x13placement_group_ids\x18\x02 \x03(\t\x12\r\n\x05names\x18\x03 \x03(\tB Z\x1egcs-placement/gen/gcs/v1;gcsv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,18 +42,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOREDJOB_ENVENTRY']._serialized_options = b'8\001'
   _globals['_STOREDJOB_SPOOLSENTRY']._loaded_options = None
   _globals['_STOREDJOB_SPOOLSENTRY']._serialized_options = b'8\001'
-  _globals['_CLUSTERIDENTITY']._serialized_start=185
-  _globals['_CLUSTERIDENTITY']._serialized_end=319
-  _globals['_STOREDTOKEN']._serialized_start=321
-  _globals['_STOREDTOKEN']._serialized_end=411
-  _globals['_OUTCOME']._serialized_start=413
-  _globals['_OUTCOME']._serialized_end=492
-  _globals['_STOREDJOB']._serialized_start=495
-  _globals['_STOREDJOB']._serialized_end=815
-  _globals['_STOREDJOB_ENVENTRY']._serialized_start=726
-  _globals['_STOREDJOB_ENVENTRY']._serialized_end=768
-  _globals['_STOREDJOB_SPOOLSENTRY']._serialized_start=770
-  _globals['_STOREDJOB_SPOOLSENTRY']._serialized_end=815
-  _globals['_STOREDRUN']._serialized_start=818
-  _globals['_STOREDRUN']._serialized_end=1017
+  _globals['_CLUSTERIDENTITY']._serialized_start=212
+  _globals['_CLUSTERIDENTITY']._serialized_end=346
+  _globals['_STOREDTOKEN']._serialized_start=348
+  _globals['_STOREDTOKEN']._serialized_end=438
+  _globals['_OUTCOME']._serialized_start=440
+  _globals['_OUTCOME']._serialized_end=519
+  _globals['_STOREDJOB']._serialized_start=522
+  _globals['_STOREDJOB']._serialized_end=842
+  _globals['_STOREDJOB_ENVENTRY']._serialized_start=753
+  _globals['_STOREDJOB_ENVENTRY']._serialized_end=795
+  _globals['_STOREDJOB_SPOOLSENTRY']._serialized_start=797
+  _globals['_STOREDJOB_SPOOLSENTRY']._serialized_end=842
+  _globals['_STOREDRUN']._serialized_start=845
+  _globals['_STOREDRUN']._serialized_end=1044
+  _globals['_STOREDEVENTS']._serialized_start=1046
+  _globals['_STOREDEVENTS']._serialized_end=1127
+  _globals['_EVENTRUN']._serialized_start=1129
+  _globals['_EVENTRUN']._serialized_end=1220
 # @@protoc_insertion_point(module_scope)

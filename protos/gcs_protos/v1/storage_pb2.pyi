@@ -5,6 +5,7 @@ Records that the daemon stores and never sends."""
 
 import builtins
 import collections.abc
+import gcs_protos.v1.event_pb2
 import gcs_protos.v1.job_pb2
 import gcs_protos.v1.run_service_pb2
 import gcs_protos.v1.spec_pb2
@@ -249,3 +250,64 @@ class StoredRun(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["name", b"name", "namespace", b"namespace", "placement_group_id", b"placement_group_id", "progress", b"progress", "remove_group", b"remove_group", "result", b"result", "spec", b"spec"]) -> None: ...
 
 Global___StoredRun: typing_extensions.TypeAlias = StoredRun
+
+@typing.final
+class StoredEvents(google.protobuf.message.Message):
+    """The events of one commit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    LATEST_TIME_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    time: builtins.float
+    """The time of them all."""
+    latest_time: builtins.float
+    """The latest time of this and all earlier commits, which differs if a clock was set back."""
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___EventRun]:
+        """In the order in which they happened to any one group."""
+
+    def __init__(
+        self,
+        *,
+        time: builtins.float = ...,
+        latest_time: builtins.float = ...,
+        runs: collections.abc.Iterable[Global___EventRun] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["latest_time", b"latest_time", "runs", b"runs", "time", b"time"]) -> None: ...
+
+Global___StoredEvents: typing_extensions.TypeAlias = StoredEvents
+
+@typing.final
+class EventRun(google.protobuf.message.Message):
+    """One event, or the same event of several groups."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENT_FIELD_NUMBER: builtins.int
+    PLACEMENT_GROUP_IDS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def event(self) -> gcs_protos.v1.event_pb2.ClusterEvent:
+        """It lacks its time, and whatever the lists here give."""
+
+    @property
+    def placement_group_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The id of each group."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each group."""
+
+    def __init__(
+        self,
+        *,
+        event: gcs_protos.v1.event_pb2.ClusterEvent | None = ...,
+        placement_group_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "names", b"names", "placement_group_ids", b"placement_group_ids"]) -> None: ...
+
+Global___EventRun: typing_extensions.TypeAlias = EventRun

@@ -30,6 +30,8 @@ REFUSALS = {
 HEADROOM = 1 << 30
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 2)))
 ROUNDS = 60
+# Requests that are all refused at the door would prove little, so rounds go on until these pass.
+MUST_PASS = ("CreatePlacementGroups", "AttachAgent", "ReportAgent", "DrainNode", "Plan")
 
 
 @pytest.fixture
@@ -66,7 +68,9 @@ def test_every_method_answers_or_refuses_garbled_requests(addresses, plain, seed
     garbler = Garbler(chance, addresses)
     outgoing, stream = plain.multiplexed()
     sent, unanswered, outcomes = {}, set(), Counter()
-    for _ in range(ROUNDS):
+    for done in range(10 * ROUNDS):
+        if done >= ROUNDS and all(outcomes[name, False] for name in MUST_PASS):
+            break
         frames = []
         for path in chance.sample(list(METHODS), len(METHODS)):
             call_id = len(sent) + 1
@@ -91,8 +95,7 @@ def test_every_method_answers_or_refuses_garbled_requests(addresses, plain, seed
                     garbler.learn(response_type.FromString(reply.response))
     stream.cancel()
     assert all(outcomes[method.name, True] for method in METHODS.values())
-    # Requests that are all refused at the door would prove little.
-    for name in ("CreatePlacementGroups", "AttachAgent", "ReportAgent", "DrainNode", "Plan"):
+    for name in MUST_PASS:
         assert outcomes[name, False], name
 
 

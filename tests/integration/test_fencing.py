@@ -41,6 +41,21 @@ def test_the_work_of_a_hung_agent_is_frozen_before_it_is_replaced(checkpoint):
         assert len(checkpoint.writers()) == 2
 
 
+def test_a_gang_that_is_drained_off_a_hung_node_waits_for_it(checkpoint, background):
+    with LocalCluster(node_timeout=6) as cluster:
+        hung, client = cluster.add_node({"CPU": 1}), cluster.client()
+        group = client.placement_group(CPU)
+        background(group.run, checkpoint.command, max_restarts=1)
+        eventually(checkpoint.writers)
+        cluster.add_node({"CPU": 1})
+        os.kill(hung.pid, signal.SIGSTOP)
+        client.drain_node(hung.id, deadline_seconds=0)
+        eventually(checkpoint.is_frozen)
+        assert len(checkpoint.writers()) == 1
+        os.kill(hung.pid, signal.SIGCONT)
+        eventually(lambda: len(checkpoint.writers()) == 2)
+
+
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lone_node_works_on_while_the_daemons_machine_answers(checkpoint, fate):
     with LocalCluster(node_timeout=3) as cluster:

@@ -39,8 +39,9 @@ def main():
         margins = []
         for seed in range(given.seed, given.seed + given.cuts):
             margins += CutSimulation(seed, given.verbose).run().margins
-        least = f"at least {min(margins):.1f} s" if margins else "never"
-        print(f"no fault in {given.cuts} cuts; replacements started {least} after a freeze")
+        print(f"no fault in {given.cuts} cuts")
+        if margins:
+            print(f"replacements started at least {min(margins):.1f} s after a freeze")
         return
 
     events = 0

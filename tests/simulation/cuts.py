@@ -44,7 +44,8 @@ class CutSimulation(JobSimulation):
         """For how long each rank had been frozen when a later attempt started."""
         self._stalled = {}
 
-    def run(self):
+    def run(self, script=None):
+        """`script` is called with the running cluster, in place of the seed's own fault."""
         clock = SimpleNamespace(monotonic=lambda: asyncio.get_running_loop().machine.clock())
         try:
             with patch("gcs.agent.link.fencer.time", clock), self.started():
@@ -52,7 +53,10 @@ class CutSimulation(JobSimulation):
                 faults = list(self.faults())
                 fault = faults[self.seed % len(faults)]
                 self._see(fault.__name__)
-                fault(self.random.choice(_SECONDS))
+                if script:
+                    script(self)
+                else:
+                    fault(self.random.choice(_SECONDS))
                 self.dropped.clear()
                 self._pass(50)
                 self._check_recovery()

@@ -267,12 +267,13 @@ class Api:
         states: str | Iterable[str] = (),
         since: float | None = None,
         array_id: str = "",
+        namespace: str | None = None,
         all_namespaces: bool = False,
         limit: int | None = None,
     ) -> Future[list[JobRecord]]:
         """Fetch the jobs that have not ended, newest first, and then the others, by their ends."""
         request = run_pb.ListJobsRequest(
-            namespace=self.namespace,
+            namespace=self.namespace if namespace is None else text(namespace, "namespace"),
             all_namespaces=all_namespaces,
             states=map(_job_state, [states] if isinstance(states, str) else states),
             since_seconds=None if since is None else number(since, "since"),

@@ -6,6 +6,7 @@ from functools import partial
 
 from gcs.cli import job_words
 from gcs.cli.logs import show_log
+from gcs.listing.jobs import progress
 from gcs_client import Client, GcsError
 from gcs_common.work import timers
 from gcs_protos.v1.run_service_pb2 import SubmitJobRequest
@@ -47,7 +48,7 @@ def run_attached(client: Client, request: SubmitJobRequest, workdir: str | None)
             f"`gcs jobs {job_words.typed(job)}` lists the members, which have logs of their own"
         )
         job = client.api.wait_job(job_id).result()
-        job_words.remark(job.reason or job_words.progress(job))
+        job_words.remark(job.reason or progress(job))
         code = job.exit_code
     else:
         code = show_log(client.api.read_run_log(job_id, follow=True, pace=True), attached=True)

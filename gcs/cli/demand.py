@@ -1,6 +1,5 @@
 """`gcs demand`."""
 
-import time
 from collections.abc import Iterator, Sequence
 
 import typer
@@ -8,11 +7,10 @@ import typer
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import connected
 from gcs.cli.output import Colored
+from gcs.listing.groups import stalled
 from gcs_client import Client, GangResourceRequest
 
 _OPTIONS_SHOWN = 4
-_SLOW_SECONDS = 4 * 3600
-"""A reservation lapses only after a day by default, and people should hear of it sooner."""
 
 
 @connected
@@ -33,6 +31,7 @@ def print_demand(requests: Sequence[GangResourceRequest], namespace: str, indent
     reserving = any(r.HasField("reservation") or r.lapsed_reservations for r in requests)
     for request in requests:
         first: output.Row = (
+            f"{request.place:,}",
             title(request, namespace),
             GangResourceRequest.Kind.Name(request.kind),
             str(request.priority),
@@ -42,7 +41,7 @@ def print_demand(requests: Sequence[GangResourceRequest], namespace: str, indent
         for need in _needs(request):
             rows.append((*first, need))
             first = [""] * len(first)
-    columns = ("GROUP", "KIND", "PRIORITY", "WAITED", *["RESERVED"] * reserving, "ANY OF")
+    columns = ("PLACE", "GROUP", "KIND", "PRIORITY", "WAITED", *["RESERVED"] * reserving, "ANY OF")
     output.table(columns, rows, indent)
 
 
@@ -52,18 +51,8 @@ def title(request: GangResourceRequest, namespace: str) -> str:
     return name if request.namespace == namespace else f"{request.namespace}/{name}"
 
 
-def trouble(request: GangResourceRequest) -> str:
-    """Why a group's wait may need a person to end it, or an empty string."""
-    if request.lapsed_reservations:
-        return f"stuck: {text.count(request.lapsed_reservations, 'reservation')} lapsed"
-    since = request.reservation.progress_time
-    if request.HasField("reservation") and time.time() - since >= _SLOW_SECONDS:
-        return f"no progress for {text.age(since)}"
-    return ""
-
-
 def _reservation(request: GangResourceRequest) -> Colored:
-    nodes, wrong = len(shapes.reserved_nodes(request.reservation)), trouble(request)
+    nodes, wrong = len(shapes.reserved_nodes(request.reservation)), stalled(request)
     facts = filter(None, (text.count(nodes, "node") if nodes else "", wrong))
     return Colored(", ".join(facts) or "-", "red" if wrong else None)
 

@@ -9,6 +9,7 @@ import typer
 
 from gcs.cli import options, output, shapes, text
 from gcs.cli.connection import Record, connected, find_node
+from gcs.listing import groups as listing
 from gcs_client import Client
 from gcs_common.model.text import normal
 
@@ -33,6 +34,13 @@ def list_groups(
         list[LiveState] | None,
         options.option(_FILTERS, "In this state; repeatable.", case_sensitive=False),
     ] = None,
+    standing: Annotated[
+        list[listing.Standing] | None,
+        options.option(_FILTERS, "That fares so; repeatable.", case_sensitive=False),
+    ] = None,
+    search: Annotated[
+        str, options.option(_FILTERS, "With these words in its namespace/name.", metavar="WORDS")
+    ] = "",
     name: Annotated[
         str | None, options.option(_FILTERS, "With a name such as 'train-*'.", metavar="PATTERN")
     ] = None,
@@ -51,6 +59,11 @@ def list_groups(
     if state:
         states = {Record.State.Value(wanted.name) for wanted in state}
         records = [record for record in records if record.state in states]
+    if standing:
+        records = [record for record in records if listing.standing_of(record) in standing]
+    if search:
+        found = {group.id for group in listing.search(map(listing.summarize, records), search)}
+        records = [record for record in records if record.placement_group_id in found]
     if name is not None:
         name = normal(name)
         records = [r for r in records if r.name == name or fnmatchcase(r.name, name)]

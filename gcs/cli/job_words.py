@@ -10,13 +10,13 @@ import typer
 
 from gcs.cli import output, text
 from gcs.cli.connection import complete, find_group
+from gcs.listing.jobs import standing
+from gcs.listing.jobs import title as title
 from gcs_client import Client, GcsError, JobRecord, NotFound
 from gcs_common.transport.retries import Reminder
 from gcs_common.work import timers
 from gcs_common.work.arrays import indexes_of
-from gcs_common.work.nodes import host_of
 from gcs_common.work.output import UNREAD
-from gcs_protos.v1.job_pb2 import JobAttempt
 
 _COLORS = {JobRecord.PENDING: "yellow", JobRecord.RUNNING: "green", JobRecord.FAILED: "red"}
 _FIRST_REPORT = 1.0
@@ -45,11 +45,6 @@ def find_job(client: Client, typed: str) -> JobRecord:
         raise NotFound(f"{error}. `gcs jobs` lists them") from None
 
 
-def title(job: JobRecord) -> str:
-    """What to call a job."""
-    return job.name or text.short(job.job_id)
-
-
 def typed(job: JobRecord) -> str:
     """A job as the argument of a command. Those that share a group may share its name too."""
     return shlex.quote(title(job)) if job.owns_group else text.short(job.job_id)
@@ -58,38 +53,6 @@ def typed(job: JobRecord) -> str:
 def state(job: JobRecord) -> output.Colored:
     """A job's state, as a cell."""
     return output.Colored(JobRecord.State.Name(job.state), _COLORS.get(job.state))
-
-
-def hosts(attempt: JobAttempt) -> str:
-    """Where an attempt ran."""
-    return text.some(list(dict.fromkeys(host_of(node.endpoint) for node in attempt.nodes)))
-
-
-def progress(job: JobRecord) -> str:
-    """How far an array has got."""
-    array = job.array
-    counts = {"succeeded": array.succeeded, "failed": array.failed, "cancelled": array.cancelled}
-    counts["queued or running"] = array.submitted - sum(counts.values())
-    counts["never started" if job.end_time else "to come"] = array.size - array.submitted
-    listed = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-    return f"{text.count(array.size, 'member')}: {listed}"
-
-
-def standing(job: JobRecord) -> str:
-    """What there is to say of a job beyond its state, from its record alone."""
-    if job.HasField("array"):
-        return progress(job) + (f"; {job.reason}" if job.reason and not job.array.submitted else "")
-    if job.HasField("cancellation") and not job.end_time:
-        return f"stopping: {job.cancellation.cause}"
-    if job.reason or not job.attempts:
-        return job.reason or ("" if job.end_time else "waiting for a placement")
-    if job.state == JobRecord.PENDING:
-        return (
-            f"waiting to start again: {job.attempts[-1].cause}"
-            if job.attempts[-1].end_time
-            else "starting"
-        )
-    return f"on {hosts(job.attempts[-1])}"
 
 
 def headline(job: JobRecord) -> str:

@@ -12,10 +12,9 @@ from gcs.cli import job_words, options, output, text
 from gcs.cli.connection import connected
 from gcs.cli.job_words import find_job, job_argument
 from gcs.cli.wait import await_jobs
+from gcs.listing import jobs as listing
 from gcs_client import Client, JobRecord
-from gcs_common.work import exits
-from gcs_common.work.nodes import host_of
-from gcs_protos.v1.job_pb2 import JobAttempt, RankStatus
+from gcs_protos.v1.job_pb2 import JobAttempt
 
 _FILTERS = "Filters"
 _ROWS = 100
@@ -132,7 +131,7 @@ def _print_jobs(records: Sequence[JobRecord], namespaces: bool) -> None:
             text.age(record.submit_time),
             _lasted(record.start_time, record.end_time),
             _shortened(" ".join(shlex.join(record.spec.command).split())) or "-",
-            job_words.standing(record),
+            listing.standing(record),
         )
         for record in records
     )
@@ -142,7 +141,7 @@ def _print_jobs(records: Sequence[JobRecord], namespaces: bool) -> None:
 
 def _describe(client: Client, job: JobRecord) -> None:
     spec, times = job.spec, (job.submit_time, job.start_time, job.end_time)
-    why = job_words.why_queued(client, job) or job_words.standing(job)
+    why = job_words.why_queued(client, job) or listing.standing(job)
     submitted, started, ended = (text.moment(time) if time else "" for time in times)
     snapshot = (
         spec.cwd.snapshot_id and f"snapshot {text.short(spec.cwd.snapshot_id)} {spec.cwd.path}"
@@ -183,21 +182,13 @@ def _attempt_row(attempt: JobAttempt) -> output.Row:
         str(attempt.option_index),
         text.moment(attempt.launch_time),
         _lasted(attempt.start_time, attempt.end_time),
-        job_words.hosts(attempt),
+        listing.hosts(attempt),
         outcome + (f": {attempt.cause}" if attempt.cause else ""),
     )
 
 
 def _rank_rows(attempt: JobAttempt) -> list[output.Row]:
-    rows: list[output.Row] = []
-    for node in attempt.nodes:
-        for rank in attempt.ranks[node.first_rank : node.first_rank + node.rank_count]:
-            state = RankStatus.State.Name(rank.state)
-            state += f": {exits.describe_exit(rank.exit_code)}" if rank.exit_code else ""
-            rows.append(
-                (str(len(rows)), host_of(node.endpoint), text.short(node.endpoint.node_id), state)
-            )
-    return rows
+    return [(str(r.number), r.host, text.short(r.node_id), r.state) for r in listing.ranks(attempt)]
 
 
 def _lasted(start: float, end: float) -> str:

@@ -11,13 +11,21 @@ from gcs.cli import demand, options, output, shapes, text
 from gcs.cli.connection import connected, find_node, node_argument
 from gcs.cli.groups import on_node, print_groups
 from gcs.cli.output import Colored
-from gcs_client import Client, GangResourceRequest, Node
+from gcs.listing import nodes as listing
+from gcs.listing.nodes import Hold, NodeState
+from gcs_client import Client, GangResourceRequest, Node, PermissionDenied
 from gcs_common.model import labels
 from gcs_common.model.quantities import CPU, GPU, MEMORY
 from gcs_common.model.ray_names import IMPLICIT
 
 _COLUMNS = (CPU, GPU, MEMORY)
 _GROUPS_NAMED = 2
+_COLORS = {
+    NodeState.ALIVE: "green",
+    NodeState.UNHEALTHY: "red",
+    NodeState.AVOIDED: "red",
+    NodeState.DEAD: "red",
+}
 
 
 @connected
@@ -33,6 +41,14 @@ def nodes(
             metavar="LABEL=VALUE",
         ),
     ] = None,
+    search: Annotated[
+        str, typer.Option(help="With these words in its name or labels.", metavar="WORDS")
+    ] = "",
+    states: Annotated[
+        list[NodeState] | None,
+        typer.Option("--state", help="In this state; repeatable.", case_sensitive=False),
+    ] = None,
+    free_gpus: Annotated[int, typer.Option(min=0, help="With so many whole GPUs free.")] = 0,
     dead: Annotated[bool, typer.Option("--all", "-a", help="Also those that died lately.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -41,15 +57,14 @@ def nodes(
     if node is not None:
         _describe(client, find_node(client.nodes(), node), as_json)
         return
-    listed = [
-        record
-        for record in client.nodes()
-        if (record.alive or dead) and all(term.matches(record.labels) for term in terms)
-    ]
+    found = listing.search(client.nodes(), search, terms, free_gpus)
+    listed = listing.in_states(found, states or (list(NodeState) if dead else ()))
     if as_json:
         output.print_json(listed)
     elif listed:
         print_nodes(listed, _fetch_reserved_for(client, listed))
+    elif terms or search or states or free_gpus:
+        typer.echo("No node matches.", err=True)
     else:
         typer.echo("No nodes found. `gcs node` adds this machine.", err=True)
 
@@ -79,39 +94,14 @@ def print_nodes(listed: Sequence[Node], waiting: Mapping[str, list[str]], indent
         rows.append([text.short(node.node_id), name, state(node), *uses, " ".join(rest)])
     output.table((*columns, "OTHER RESOURCES AND LABELS"), rows, indent)
     for node in listed:
-        for fault in _faults(node) if node.alive else ():
+        for fault in listing.faults(node) if node.alive else ():
             output.say(f"{node.name or text.short(node.node_id)}: {fault}", indent)
 
 
 def state(node: Node) -> Colored:
-    """Whether a node is in use, held back, on its way out, or dead."""
-    if node.quarantined:
-        return Colored("QUARANTINED", "yellow")
-    if not node.alive:
-        return Colored("DEAD", "red")
-    if node.HasField("drain_deadline"):
-        return Colored("DRAINED" if node.HasField("idle_since") else "DRAINING", "yellow")
-    if node.unhealthy:
-        return Colored("UNHEALTHY", "red")
-    if node.avoided and not node.cordoned:
-        return Colored("AVOIDED", "red")
-    return Colored("CORDONED", "yellow") if node.cordoned else Colored("ALIVE", "green")
-
-
-def _faults(node: Node) -> Iterator[str]:
-    if node.health_failure:
-        ignored = "" if node.unhealthy else " (ignored, since most nodes' do)"
-        yield f"the health check fails{ignored}: {node.health_failure}"
-    if (sickness := node.sickness).count:
-        left, times = sickness.until - time.time(), text.count(sickness.count, "time")
-        if node.avoided:
-            yield f"avoided for another {text.duration(max(round(left), 1))}: {sickness.cause}"
-        elif left > 0:
-            yield f"used last, since too few nodes are like it to avoid it: {sickness.cause}"
-        else:
-            yield f"used last, since it was avoided {times} lately: {sickness.cause}"
-    for position in sorted(node.withdrawn_gpus):
-        yield f"GPU {position} is withdrawn: {node.withdrawn_gpus[position]}"
+    """A node's state, as a cell."""
+    known = listing.state_of(node)
+    return Colored(known.name, _COLORS.get(known, "yellow"))
 
 
 def _gpu_rows(node: Node) -> Iterator[output.Row]:
@@ -146,7 +136,12 @@ def _use(node: Node, name: str) -> str:
 
 
 def _own_labels(node: Node) -> str:
-    return text.pairs({key: value for key, value in node.labels.items() if key != labels.NODE_ID})
+    return text.pairs(listing.own_labels(node))
+
+
+def _is_confined(client: Client) -> bool:
+    """Only a user's token, which sees one namespace, may list nodes and not autoscalers."""
+    return isinstance(client.api.list_autoscalers().exception(), PermissionDenied)
 
 
 def _describe(client: Client, node: Node, as_json: bool) -> None:
@@ -158,13 +153,17 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         left = text.duration(int(node.drain_deadline - time.time()))
         drain = f"by {node.drained_by} at {text.moment(node.drain_time)}; groups have {left} left"
     devices = (f"{i}: {text.amount(GPU, 1 - free)}" for i, free in enumerate(node.gpus_available))
+    records = client.api.list_groups(all_namespaces=True).result()
+    tenants = list(listing.tenants(records, node.node_id))
+    claimants = (shapes.title(t.group) for t in tenants if t.hold is Hold.CLAIMED)
+    is_hidden = listing.has_others(node, tenants) and _is_confined(client)
     facts: dict[str, output.Cell] = {
         "ID": node.node_id,
         "Name": node.name,
         "Host": node.hostname,
         "State": state(node),
         "Died": node.death_cause,
-        "Faults": "; ".join(_faults(node)),
+        "Faults": "; ".join(listing.faults(node)),
         "Cordoned": f"by {node.cordoned_by}" if node.cordoned else "",
         "Drained": drain,
         "Idle for": text.age(node.idle_since) if node.HasField("idle_since") else "",
@@ -174,13 +173,15 @@ def _describe(client: Client, node: Node, as_json: bool) -> None:
         "Labels": _own_labels(node),
         "In use": " ".join(f"{name}={_use(node, name)}" for name in sorted(node.resources_total)),
         "Reserved": _reserved(node, _fetch_reserved_for(client, [node])),
+        "Claimed by": text.some(list(dict.fromkeys(claimants))),
+        "Hidden": listing.HIDDEN * is_hidden,
         "Each GPU": "" if node.gpus else ", ".join(devices),
     }
     output.table((), [fact for fact in facts.items() if fact[1]])
     if rows := list(_gpu_rows(node)):
         print()
         output.table(("GPU", "HELD", "BUSY", "MEMORY", "UUID"), rows)
-    if groups := on_node(client.api.list_groups(all_namespaces=True).result(), node.node_id):
+    if groups := on_node(records, node.node_id):
         print()
         output.heading("Groups")
         print_groups(groups, namespaces=True, indent=2)

@@ -1,6 +1,6 @@
 """`gcs quota`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ from gcs.cli import options, output, text
 from gcs.cli.connection import connect
 from gcs.cli.output import Colored
 from gcs.config.amounts import parse_seconds
+from gcs.listing import teams as listing
 from gcs_common.model.errors import InvalidArgument, NotFound, quote
 from gcs_common.model.text import normal
 from gcs_protos.v1.quota_pb2 import TeamStatus
@@ -28,6 +29,7 @@ _COLUMNS = (
     "LIMIT",
     "OWNER LIMIT",
     "HELD",
+    "BORROWED",
     "WAITING",
     "POLICY",
 )
@@ -81,7 +83,8 @@ def set_quota(
     with connect(address, token) as client:
         response = client.api.update_quota(namespace, **changes).result()
         _warn(response.warnings)
-        _print_teams([t for t in client.quotas() if t.namespace == response.quota.namespace])
+        known = client.quotas()
+        _print_teams([t for t in known if t.namespace == response.quota.namespace], known)
 
 
 @quota.command("list")
@@ -103,7 +106,7 @@ def list_quotas(
     if as_json:
         output.print_json(teams)
     elif teams:
-        _print_teams(teams)
+        _print_teams(teams, by_name.values())
     else:
         typer.echo("No team has a quota or a group.", err=True)
 
@@ -182,9 +185,10 @@ def _warn(warnings: Iterable[str]) -> None:
         typer.echo(f"warning: {text.plain(warning)}", err=True)
 
 
-def _print_teams(teams: Sequence[TeamStatus]) -> None:
-    rows = [row for team in teams for row in _rows(team)]
-    unused = {"OWNER LIMIT", "POLICY"} - {
+def _print_teams(teams: Sequence[TeamStatus], known: Iterable[TeamStatus]) -> None:
+    guaranteed = listing.guaranteed(known)
+    rows = [row for team in teams for row in _rows(team, guaranteed)]
+    unused = {"OWNER LIMIT", "BORROWED", "POLICY"} - {
         column
         for row in rows
         for column, cell in zip(_COLUMNS, row, strict=True)
@@ -194,10 +198,11 @@ def _print_teams(teams: Sequence[TeamStatus]) -> None:
     output.table([_COLUMNS[i] for i in shown], ([row[i] for i in shown] for row in rows))
 
 
-def _rows(team: TeamStatus) -> Iterator[output.Row]:
+def _rows(team: TeamStatus, guaranteed: Set[str]) -> Iterator[output.Row]:
     terms, name, policy = team.quota, team.namespace, _policy(team)
-    columns = (terms.limit, terms.owner_limit, team.held, team.waiting)
-    for key in sorted({key for amounts in (terms.guarantee, *columns) for key in amounts}) or ["-"]:
+    borrowed = {key: n for key, n in listing.borrowed(team, guaranteed).items() if n}
+    columns = (terms.limit, terms.owner_limit, team.held, borrowed, team.waiting)
+    for key in listing.keys_of(team) or ["-"]:
         cells = [text.amount(key, amounts[key]) if key in amounts else "-" for amounts in columns]
         yield (name, key, _guarantee(team, key), *cells, policy)
         name = policy = ""

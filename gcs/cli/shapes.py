@@ -5,16 +5,16 @@ from itertools import groupby
 
 from gcs.cli import text
 from gcs.cli.output import Colored
+from gcs.listing.groups import trouble
 from gcs_common.model.requirements import option_name
-from gcs_protos.v1.group_pb2 import Notice, Reservation
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
+from gcs_protos.v1.group_pb2 import Reservation
 from gcs_protos.v1.spec_pb2 import PACK, BundleSpec, SchedulingOption, Strategy
 
 _COLORS: Mapping[int, str] = {
     Record.CREATED: "green",
     Record.PENDING: "yellow",
     Record.PREPARED: "yellow",
-    Record.RESCHEDULING: "yellow",
     Record.PAUSED: "cyan",
 }
 
@@ -26,7 +26,8 @@ def title(record: Record) -> str:
 
 def state(record: Record) -> Colored:
     """A group's state."""
-    return Colored(Record.State.Name(record.state), _COLORS.get(record.state))
+    color = "red" if trouble(record) else _COLORS.get(record.state)
+    return Colored(Record.State.Name(record.state), color)
 
 
 def bundles(specs: Sequence[BundleSpec], selectors: bool = True) -> str:
@@ -72,8 +73,7 @@ def standing(record: Record) -> str:
         missing = sum(not bundle.node_id for bundle in record.bundles)
         facts.append(f"{text.count(missing, 'bundle')} lost")
     if record.HasField("notice"):
-        reason = Notice.Reason.Name(record.notice.reason).lower().replace("_", " ")
-        facts.append(f"stopping for {reason}")
+        facts.append(trouble(record))
     return "; ".join(facts)
 
 

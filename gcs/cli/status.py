@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from gcs.cli import options, output, text
 from gcs.cli.connection import Record, connected
-from gcs.cli.demand import print_demand, title, trouble
+from gcs.cli.demand import print_demand, title
 from gcs.cli.groups import print_groups
 from gcs.cli.nodes import print_nodes, reserved_for, state
+from gcs.listing import groups as listing
 from gcs_client import Client, GangResourceRequest, Node
 from gcs_common.model.ray_names import IMPLICIT
 
@@ -38,7 +39,9 @@ def status(client: Client, as_json: options.Json = False) -> None:
     print()
     output.heading(f"Groups: {_tally(Record.State.Name(group.state) for group in groups)}")
     if groups:
-        shown = groups[:_ROWS]
+        by_id = {group.placement_group_id: group for group in groups}
+        summaries, places = map(listing.summarize, groups), listing.places_of(demand)
+        shown = [by_id[group.id] for group in listing.needing_attention(summaries, places, _ROWS)]
         print_groups(shown, any(g.namespace != api.namespace for g in shown), indent=2)
         _print_rest(len(groups), "gcs list -A")
     else:
@@ -55,7 +58,7 @@ def status(client: Client, as_json: options.Json = False) -> None:
 
 def _print_troubles(demand: Sequence[GangResourceRequest], namespace: str) -> None:
     """Flag the stuck groups, however far back in the queue they are."""
-    stuck = [f"{title(r, namespace)} ({why})" for r in demand if (why := trouble(r))]
+    stuck = [f"{title(r, namespace)} ({why})" for r in demand if (why := listing.stalled(r))]
     if stuck:
         warning = f"Behind work that may never end: {text.some(stuck)}."
         output.table((), [[output.Colored(warning, "red")]], indent=2)

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Mapping
 
+from gcs_common.model.text import count as count
+from gcs_common.model.text import duration as duration
 from gcs_common.model.text import is_plain
 from gcs_common.model.text import short as short
 from gcs_common.model.text import some as some
-
-_SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def plain(text: str) -> str:
@@ -15,11 +15,6 @@ def plain(text: str) -> str:
     if is_plain(text):
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def count(number: int, noun: str) -> str:
-    """As in `1 node` and `1,000 nodes`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def amount(name: str, value: float) -> str:
@@ -45,19 +40,6 @@ def amounts(resources: Mapping[str, float]) -> str:
 def pairs(mapping: Mapping[str, str]) -> str:
     """As in `rack=r1 zone=a`."""
     return " ".join(f"{key}={mapping[key]}" for key in sorted(mapping))
-
-
-def duration(seconds: float) -> str:
-    """As in `0.5s`, `45s` and `3h20m`."""
-    if 0 < seconds < 1:
-        return f"{seconds:.2g}s"
-    left = max(0, round(seconds))
-    parts: list[str] = []
-    for unit, size in _SPANS:
-        whole, left = divmod(left, size)
-        if whole or parts:
-            parts.append(f"{whole}{unit}" if whole else "")
-    return "".join(parts[:2]) or "0s"
 
 
 def age(since: float) -> str:

@@ -1,25 +1,37 @@
 """Groups as the page shows them: the ladder of options, the bundles and the history."""
 
+from collections import Counter
 from dataclasses import replace
-from itertools import groupby
 
-from gcs.dashboard.mirror import Row
-from gcs.dashboard.nodes import Fleet, Json, name_of
+from gcs.dashboard.query import Json
+from gcs.listing.groups import stalled, standing_of, trouble
 from gcs_client import Explanation, history_of
+from gcs_common.model.text import short
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 from gcs_protos.v1.spec_pb2 import SchedulingOption, Strategy
 
 _OPTIONS_SHOWN = 4
-_RUNS_SHOWN = 3
+_KINDS_SHOWN = 3
 
 
 def mention(record: Record) -> Json:
     """Enough to name a group and link to it."""
     group_id = record.placement_group_id
-    return {"id": group_id, "name": record.name or group_id[:8], "namespace": record.namespace}
+    return {"id": group_id, "name": record.name or short(group_id), "namespace": record.namespace}
 
 
-def describe(row: Row, record: Record, explanation: Explanation | None, *, brief: bool) -> Json:
+def condition(record: Record) -> Json:
+    """Enough to name a group and say how it fares."""
+    return {
+        **mention(record),
+        "state": Record.State.Name(record.state),
+        "standing": "removed" if record.state == Record.REMOVED else standing_of(record),
+        "trouble": trouble(record),
+        "infeasible": record.infeasible,
+    }
+
+
+def describe(record: Record, explanation: Explanation | None, *, brief: bool) -> Json:
     """A group. In brief, it has only its first options and the active one, and fewer reasons."""
     active = record.active_option_index if record.bundles else None
     options = []
@@ -30,27 +42,26 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
                 reasons = replace(reasons, rejected_nodes={}, passed_over="")
             options.append(
                 {
-                    **_shape(option),
+                    **_shape(option, _KINDS_SHOWN if brief else len(option.bundles)),
                     "index": index,
                     "verdict": reasons.verdict if reasons else None,
                     "reasons": reasons.details if reasons else [],
                 }
             )
+    waits = record.state in (Record.PENDING, Record.RESCHEDULING)
     return {
-        **mention(record),
+        **condition(record),
         "owner": record.owner,
-        "standing": row.standing,
-        "state": Record.State.Name(record.state),
-        "infeasible": record.infeasible,
         "priority": record.policy.priority,
         "preemptible": record.policy.preemptible,
         "upgrade": record.policy.upgrade,
         "timeLimit": record.policy.time_limit,
-        "stuck": record.lapsed_reservations > 0,
+        "stalled": stalled(record) if waits else "",
         "detached": not record.lease_id,
         "epoch": record.epoch,
         "createTime": record.create_time,
-        "waitingSince": record.waiting_since,
+        "waitingSince": record.waiting_since if waits else None,
+        "noticeEnds": record.notice.deadline,
         "nodeCount": len(record.endpoints),
         "active": active,
         "optionCount": len(record.scheduling_strategy),
@@ -60,42 +71,26 @@ def describe(row: Row, record: Record, explanation: Explanation | None, *, brief
     }
 
 
-def bundle(record: Record, index: int, fleet: Fleet) -> Json:
-    """Where one bundle of the active option is, and what it holds."""
-    node_id = record.bundles[index].node_id
-    node = fleet.by_id.get(node_id)
-    spec = record.scheduling_strategy[record.active_option_index].bundles[index]
-    return {
-        "group": mention(record),
-        "index": index,
-        "node": {"id": node_id, "name": name_of(node) if node else node_id[:8]},
-        "resources": dict(sorted(spec.resources.items())),
-        "devices": list(record.grants[index].devices),
-    }
-
-
 def events(record: Record) -> list[Json]:
     """A group's history, newest first."""
-    group = mention(record)
     return [
-        {"time": event.time, "kind": event.kind, "text": event.description, "group": group}
+        {"time": event.time, "kind": event.kind, "text": event.description}
         for event in reversed(history_of(record))
     ]
 
 
-def _shape(option: SchedulingOption) -> Json:
-    runs = [(spec, sum(1 for _ in alike)) for spec, alike in groupby(option.bundles)]
+def _shape(option: SchedulingOption, most_kinds: int) -> Json:
+    kinds = Counter(
+        (tuple(sorted(spec.resources.items())), tuple(sorted(spec.label_selector.items())))
+        for spec in option.bundles
+    )
     levels = (f"{Strategy.Name(level.strategy)} by {level.label}" for level in option.topology)
     return {
         "name": option.name,
         "layout": [Strategy.Name(option.strategy), *levels],
-        "runs": [
-            {
-                "count": count,
-                "resources": dict(sorted(spec.resources.items())),
-                "selector": dict(sorted(spec.label_selector.items())),
-            }
-            for spec, count in runs[:_RUNS_SHOWN]
+        "kinds": [
+            {"count": count, "resources": dict(resources), "selector": dict(selector)}
+            for (resources, selector), count in list(kinds.items())[:most_kinds]
         ],
-        "moreBundles": sum(count for _, count in runs[_RUNS_SHOWN:]),
+        "moreBundles": sum(list(kinds.values())[most_kinds:]),
     }

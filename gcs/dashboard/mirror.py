@@ -1,66 +1,30 @@
-"""A copy of every group's record, kept current by one watch, so that searches spare the daemon."""
+"""A copy of every live group's record, kept by one watch, so that searches spare the daemon."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
+from gcs.listing.groups import GroupSummary, summarize
 from gcs_client import Api
 from gcs_common.model.errors import GcsError, Unavailable
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1.group_pb2 import PlacementGroupTableData as Record
 
 _PAGE_SIZE = 2000
-_REMOVED_KEPT = 1000
 _RETRY_SECONDS = 1.0
 _LOAD_SECONDS = 3.0
-_STANDINGS = {
-    Record.PENDING: "waiting",
-    Record.RESCHEDULING: "waiting",
-    Record.PAUSED: "paused",
-    Record.REMOVED: "removed",
-}
-
-
-class Row(NamedTuple):
-    """What groups are searched and sorted by. The rest stays encoded until it is on screen."""
-
-    id: str
-    standing: str
-    """One of primary, fallback, waiting, paused and removed."""
-    words: str
-    queue_order: tuple[int, int]
-    last_event: float
-    encoded: bytes
-
-    @property
-    def record(self) -> Record:
-        """The whole record."""
-        return Record.FromString(self.encoded)
-
-
-def row_of(record: Record) -> Row:
-    """Sum up a record."""
-    group_id, history = record.placement_group_id, record.history
-    return Row(
-        group_id,
-        _STANDINGS.get(record.state) or ("fallback" if record.active_option_index else "primary"),
-        f"{record.namespace}/{record.name} {group_id}".casefold(),
-        (-record.policy.priority, record.sequence),
-        history[-1].time if history else record.create_time,
-        record.SerializeToString(),
-    )
 
 
 class Mirror:
-    """The live groups, and the latest of those that were removed while it watched."""
+    """A record stays encoded until it is on screen."""
 
     def __init__(self, api: Api) -> None:
-        self.live: dict[str, Row] = {}
+        self.live: dict[str, GroupSummary] = {}
         """In order of creation."""
-        self.removed: deque[Row] = deque(maxlen=_REMOVED_KEPT)
         self.standings: Counter[str] = Counter()
+        self.namespaces: Counter[str] = Counter()
+        self._encoded: dict[str, bytes] = {}
         self._api = api
         self._error: GcsError | None = None
         self._settled = asyncio.Event()
@@ -75,6 +39,15 @@ class Mirror:
         if not self._settled.is_set():
             raise Unavailable("still reading the cluster's groups")
 
+    def records(self, ids: Iterable[str]) -> list[Record]:
+        """Those of some groups that are live."""
+        return [Record.FromString(self._encoded[each]) for each in ids if each in self._encoded]
+
+    def naming(self, node_id: str) -> Iterator[Record]:
+        """The records in which a node's id occurs."""
+        needle = node_id.encode()
+        return (Record.FromString(each) for each in self._encoded.values() if needle in each)
+
     async def _follow(self) -> None:
         while True:
             try:
@@ -86,7 +59,7 @@ class Mirror:
 
     async def _list(self) -> int:
         """Read in small pages, between which the daemon serves others."""
-        self.live, self.standings = {}, Counter()
+        self.live, self._encoded, self.standings, self.namespaces = {}, {}, Counter(), Counter()
         request = pb.ListPlacementGroupsRequest(all_namespaces=True, page_size=_PAGE_SIZE)
         while True:
             call = self._api.call(request, pb.ListPlacementGroupsResponse)
@@ -105,12 +78,16 @@ class Mirror:
         raise Unavailable("the daemon ended the watch")
 
     def _take(self, records: Iterable[Record]) -> None:
-        for row in map(row_of, records):
-            if old := self.live.get(row.id):
-                self.standings[old.standing] -= 1
-            if row.standing == "removed":
-                self.live.pop(row.id, None)
-                self.removed.append(row)
-            else:
-                self.live[row.id] = row
-                self.standings[row.standing] += 1
+        for record in records:
+            if old := self.live.get(group_id := record.placement_group_id):
+                self._count(old, -1)
+            if record.state != Record.REMOVED:
+                self.live[group_id] = summarize(record)
+                self._encoded[group_id] = record.SerializeToString()
+                self._count(self.live[group_id], 1)
+            elif old:
+                del self.live[group_id], self._encoded[group_id]
+
+    def _count(self, group: GroupSummary, sign: int) -> None:
+        self.standings[group.standing] += sign
+        self.namespaces[group.namespace] += sign

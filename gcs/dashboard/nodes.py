@@ -3,61 +3,41 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
 
+from gcs.dashboard.query import Json
+from gcs.listing.nodes import NodeState, faults, free_gpus, name_of, own_labels, state_of
 from gcs_common.model import labels
-from gcs_common.model.nodes import is_faulty
 from gcs_common.model.quantities import CPU, GPU
 from gcs_common.model.ray_names import IMPLICIT
-from gcs_protos.v1.node_pb2 import Node
-
-Json: TypeAlias = dict[str, Any]
+from gcs_common.model.text import short
+from gcs_protos.v1.node_pb2 import GpuStatus, Node
 
 _KINDS = 6
 _LEVELS = 4
-_MARKS = {"dead": "x", "draining": "d", "unhealthy": "u", "cordoned": "c", "idle": "0"}
-
-
-def name_of(node: Node) -> str:
-    """What people call a node."""
-    return node.name or node.hostname or node.node_id[:8]
-
-
-def standing_of(node: Node) -> str:
-    """One of busy, idle, cordoned, unhealthy, draining and dead."""
-    if not node.alive:
-        return "dead"
-    if node.HasField("drain_deadline"):
-        return "draining"
-    if is_faulty(node):
-        return "unhealthy"
-    if node.cordoned:
-        return "cordoned"
-    return "idle" if node.HasField("idle_since") else "busy"
+_MARKS = {state: chr(ord("a") + index) for index, state in enumerate(NodeState)}
 
 
 def describe(node: Node) -> Json:
-    """One node. Each resource is a pair of what is in use and what there is."""
+    """One node. Each resource is a pair of what is taken and what there is."""
     return {
         "id": node.node_id,
         "name": name_of(node),
-        "standing": standing_of(node),
+        "state": state_of(node),
         "kind": _kind_of(node),
         "resources": {
             name: (total - node.resources_available[name] if node.alive else 0, total)
             for name, total in sorted(node.resources_total.items())
         },
-        "devices": [1 - free for free in node.gpus_available],
-        "labels": {k: v for k, v in sorted(node.labels.items()) if k != labels.NODE_ID},
+        "devices": [_device(node, position) for position in range(len(node.gpus_available))],
+        "labels": own_labels(node),
         "address": node.address,
         "nodeType": node.node_type,
         "instance": node.instance_id,
         "deathCause": node.death_cause,
         "reservations": node.reservation_count,
         "kept": dict(sorted(node.resources_reserved.items())),
-        "healthFailure": node.health_failure,
-        "avoidedBecause": node.sickness.cause if node.avoided else "",
-        "withdrawn": {str(i): node.withdrawn_gpus[i] for i in sorted(node.withdrawn_gpus)},
+        "outsideUse": dict(sorted(node.resources_withheld.items())),
+        "faults": list(faults(node)),
         "cordonedBy": node.cordoned_by,
         "drainedBy": node.drained_by,
         "drainDeadline": node.drain_deadline,
@@ -77,13 +57,13 @@ class Fleet:
         return {node.node_id: node for node in self.nodes}
 
     @cached_property
-    def standings(self) -> Counter[str]:
-        """How many nodes have each standing."""
-        return Counter(map(standing_of, self.nodes))
+    def states(self) -> Counter[str]:
+        """How many nodes are in each state."""
+        return Counter(map(state_of, self.nodes))
 
     @cached_property
     def resources(self) -> dict[str, list[float]]:
-        """For each resource of the live nodes, what is in use and what there is."""
+        """For each resource of the live nodes, what is taken and what there is."""
         sums: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
         for node in self.nodes:
             if node.alive:
@@ -95,14 +75,25 @@ class Fleet:
         return {name: pair for name, pair in sums.items() if not name.startswith(IMPLICIT)}
 
     @cached_property
-    def map(self) -> list[Json]:
+    def models(self) -> list[Json]:
+        """For each model of GPU, how many there are and how many are wholly free."""
+        free, total = Counter[str](), Counter[str]()
+        for node in self.nodes:
+            if node.alive and GPU in node.resources_total:
+                model = node.labels.get(labels.ACCELERATOR_TYPE, "")
+                free[model] += free_gpus(node)
+                total[model] += int(node.resources_total[GPU])
+        return [{"model": m, "free": free[m], "total": n} for m, n in total.most_common(_KINDS)]
+
+    @cached_property
+    def map(self) -> Json:
         """Every node as one character, by kind: a level of use, or a mark if it is out of use."""
         kinds = list(map(_kind_of, self.nodes))
         common = {kind for kind, _ in Counter(kinds).most_common(_KINDS)}
         members: defaultdict[str, list[Node]] = defaultdict(list)
         for kind, node in zip(kinds, self.nodes, strict=True):
             members[kind if kind in common else "Other"].append(node)
-        return [
+        blocks = [
             {
                 "kind": kind,
                 "cells": "".join(map(_cell_of, nodes)),
@@ -110,31 +101,23 @@ class Fleet:
             }
             for kind, nodes in members.items()
         ]
+        used = [state for state in self.states if state != NodeState.ALIVE]
+        return {"blocks": blocks, "marks": {_MARKS[NodeState(state)]: state for state in used}}
 
-    def search(self, words: Sequence[str], standing: str) -> list[Node]:
-        """The nodes that have a standing, if one is given, and all of the words."""
-        found = list(self.nodes)
-        if words:
-            texts = zip(found, self._texts, strict=True)
-            found = [node for node, text in texts if all(word in text for word in words)]
-        return [node for node in found if standing_of(node) == standing] if standing else found
+    def mention(self, node_id: str, otherwise: str = "") -> Json:
+        """Enough to name a node and link to it."""
+        node = self.by_id.get(node_id)
+        return {"id": node_id, "name": name_of(node) if node else otherwise or short(node_id)}
 
-    @cached_property
-    def _texts(self) -> list[str]:
-        return [
-            " ".join(
-                [
-                    node.node_id,
-                    node.name,
-                    node.hostname,
-                    node.node_type,
-                    node.instance_id,
-                    _kind_of(node),
-                ]
-                + [f"{key}={value}" for key, value in node.labels.items()]
-            ).casefold()
-            for node in self.nodes
-        ]
+
+def _device(node: Node, position: int) -> Json:
+    measured = node.gpus[position] if position < len(node.gpus) else GpuStatus()
+    return {
+        "taken": 1 - node.gpus_available[position],
+        "withdrawn": position in node.withdrawn_gpus,
+        "busy": measured.utilization if measured.HasField("utilization") else None,
+        "memory": (measured.memory_used, measured.memory_total) if measured.memory_total else None,
+    }
 
 
 def _kind_of(node: Node) -> str:
@@ -142,9 +125,9 @@ def _kind_of(node: Node) -> str:
 
 
 def _cell_of(node: Node) -> str:
-    if mark := _MARKS.get(standing_of(node)):
-        return mark
+    if (state := state_of(node)) is not NodeState.ALIVE:
+        return _MARKS[state]
     name = GPU if GPU in node.resources_total else CPU
     total = node.resources_total.get(name, 0)
     used = 1 - node.resources_available[name] / total if total else 0
-    return str(1 + int(used * (_LEVELS - 1)))
+    return str(1 + int(used * (_LEVELS - 1))) if used or not node.HasField("idle_since") else "0"

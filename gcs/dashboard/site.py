@@ -11,7 +11,8 @@ from pathlib import PurePath
 from aiohttp import web
 
 from gcs.dashboard.passes import Passes
-from gcs.dashboard.views import Query, Views
+from gcs.dashboard.query import Query
+from gcs.dashboard.views import Views
 from gcs_client import Api
 from gcs_common.model.errors import (
     GcsError,
@@ -118,7 +119,7 @@ class _WebApp:
             return _error(401, "there is no session, or it has ended")
         self._stay_awake()
         try:
-            query = Query.parse(request.query)
+            query = Query(request.query)
             return web.json_response(await self._views.show(request.match_info["view"], query))
         except GcsError as error:
             if type(error) is Unauthenticated:

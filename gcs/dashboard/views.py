@@ -1,57 +1,32 @@
 """The data of each screen, filtered and paged so that it stays small in any cluster."""
 
-import asyncio
-import heapq
 import time
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from operator import attrgetter, itemgetter
-from typing import NamedTuple, Self, TypeVar
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
-from gcs.dashboard import groups, nodes
-from gcs.dashboard.mirror import Mirror, Row, row_of
-from gcs.dashboard.nodes import Fleet, Json
+from gcs.dashboard import autoscalers, events, groups, jobs, nodes, teams
+from gcs.dashboard.mirror import Mirror
+from gcs.dashboard.nodes import Fleet
+from gcs.dashboard.query import Json, Query
 from gcs.dashboard.reads import Reads
-from gcs_client import Api
-from gcs_common.model.errors import InvalidArgument, NotFound, quote
+from gcs.listing import groups as group_listing
+from gcs.listing import jobs as job_listing
+from gcs.listing import nodes as node_listing
+from gcs.listing.groups import Standing
+from gcs.listing.teams import guaranteed
+from gcs_client import Api, JobRecord
+from gcs_common.model.errors import InvalidArgument, NotFound, PermissionDenied, quote
 from gcs_common.model.quantities import CPU, GPU, MEMORY
-from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerStatus, OptionReport
+from gcs_common.model.quotas import MODEL_PREFIX
 
-T = TypeVar("T")
-
-_PAGE = 25
 _GLANCE_GROUPS = 10
 _GLANCE_EVENTS = 6
 _GLANCE_NODES = 24
-_HISTORY_EVENTS = 1000
-_NAMED = 5
-_ATTENTION = {"waiting": 0, "fallback": 1, "primary": 2, "paused": 3}
-
-
-class Query(NamedTuple):
-    """What a screen asks for."""
-
-    id: str
-    words: list[str]
-    standing: str
-    page: int
-
-    @classmethod
-    def parse(cls, given: Mapping[str, str]) -> Self:
-        """Read a URL's query."""
-        page = given.get("page", "1")
-        if not (page.isdecimal() and len(page) < 10 and int(page)):
-            raise InvalidArgument(f"page: {quote(page)} is not the number of a page")
-        words = given.get("q", "").casefold().split()
-        return cls(given.get("id", ""), words, given.get("standing", ""), int(page))
-
-    def cut(self, items: Sequence[T]) -> tuple[Sequence[T], Json]:
-        """The page that is asked for, or else the last, and where it lies among all."""
-        pages = max(1, -(-len(items) // _PAGE))
-        page = min(self.page, pages)
-        start = (page - 1) * _PAGE
-        place = {"page": page, "pages": pages, "start": start, "total": len(items)}
-        return items[start : start + _PAGE], place
+_OWN_EVENTS = 15
+_JOBS_SEARCHED = 1000
+_NAMESPACES_OFFERED = 200
 
 
 class Views:
@@ -65,9 +40,12 @@ class Views:
             "overview": self._overview,
             "groups": self._groups,
             "group": self._group,
+            "jobs": self._jobs,
+            "job": self._job,
             "demand": self._demand,
             "nodes": self._nodes,
             "node": self._node,
+            "teams": self._teams,
             "autoscalers": self._autoscalers,
             "history": self._history,
         }
@@ -77,131 +55,230 @@ class Views:
         if (screen := self._screens.get(name)) is None:
             raise NotFound(f"there is no page called {quote(name)}")
         await self._mirror.check()
-        fleet = await self._reads.fleet()
-        return {
-            **await screen(query, fleet),
-            "now": time.time(),
-            "groupCounts": self._mirror.standings,
-            "nodeCounts": fleet.standings,
-        }
+        data = await screen(query, await self._reads.fleet())
+        return {**data, "now": time.time(), "groupCounts": self._mirror.standings}
 
     async def _overview(self, query: Query, fleet: Fleet) -> Json:
-        rows = self._mirror.live.values()
-        shown = heapq.nsmallest(
-            _GLANCE_GROUPS, rows, lambda r: (_ATTENTION[r.standing], r.queue_order)
-        )
+        places, live = await self._reads.places(), self._mirror.live.values()
+        shown = group_listing.needing_attention(live, places, _GLANCE_GROUPS)
         few = len(fleet.nodes) <= _GLANCE_NODES
         return {
             "resources": {name: fleet.resources.get(name) for name in (GPU, CPU, MEMORY)},
+            "nodeCounts": fleet.states,
             "nodes": [nodes.describe(node) for node in fleet.nodes] if few else None,
             "map": None if few else fleet.map,
-            "events": self._events(self._search([], with_removed=True), _GLANCE_EVENTS),
-            "groups": await self._ladders(shown),
+            "groups": await self._ladders(group.id for group in shown),
+            "events": await self._events(_GLANCE_EVENTS),
+            "confined": await self._is_confined(),
         }
 
     async def _groups(self, query: Query, fleet: Fleet) -> Json:
-        rows = self._search(query.words, with_removed=query.standing == "removed")
-        if query.standing:
-            rows = [row for row in rows if row.standing == query.standing]
-        shown, place = query.cut(rows[::-1])
-        return {"groups": await self._ladders(shown), "place": place}
+        found = self._search(query)
+        counts = Counter(group.standing for group in found)
+        if standing := query["standing"]:
+            found = [group for group in found if group.standing == standing]
+        shown, place = query.cut(found[::-1])
+        ladders = await self._ladders(group.id for group in shown)
+        return {"groups": ladders, "place": place, "counts": counts, **self._namespaces()}
 
     async def _demand(self, query: Query, fleet: Fleet) -> Json:
-        places, moving = await self._reads.demand()
-        rows = [r for r in self._search(query.words) if r.standing == "waiting" or r.id in moving]
-        rows.sort(key=lambda row: (places.get(row.id, len(places)), row.queue_order))
-        shown, place = query.cut(rows)
-        ladders = await self._ladders(shown)
-        for ladder in ladders:
-            ladder["waitsToMove"] = ladder["standing"] != "waiting"
-        return {"groups": ladders, "place": place}
+        places, found = await self._reads.places(), {group.id for group in self._search(query)}
+        shown, place = query.cut([group_id for group_id in places if group_id in found])
+        ladders = [group | {"place": places[group["id"]]} for group in await self._ladders(shown)]
+        return {"groups": ladders, "place": place, **self._namespaces()}
 
     async def _group(self, query: Query, fleet: Fleet) -> Json:
-        if (row := self._mirror.live.get(query.id)) is None:
-            row = row_of(await asyncio.wrap_future(self._api.get_group(query.id)))
-        record = row.record
-        explanation = (await self._reads.explanations([record])).get(row.id)
+        try:
+            (record,) = self._mirror.records([query["id"]]) or [
+                await self._reads.ask(self._api.get_group, query["id"])
+            ]
+        except NotFound as error:
+            return await self._gone(error, group=query["id"])
+        explanation = (await self._reads.explanations([record])).get(record.placement_group_id)
+        asked = record.scheduling_strategy[record.active_option_index].bundles
         indexes, place = query.cut(range(len(record.bundles)))
+        bundles = [
+            {
+                "index": index,
+                "node": fleet.mention(record.bundles[index].node_id),
+                "resources": dict(sorted(asked[index].resources.items())),
+                "devices": list(record.grants[index].devices),
+            }
+            for index in indexes
+        ]
         return {
-            "group": groups.describe(row, record, explanation, brief=False),
-            "bundles": [groups.bundle(record, index, fleet) for index in indexes],
+            "group": groups.describe(record, explanation, brief=False),
+            "bundles": bundles,
             "place": place,
             "events": groups.events(record),
         }
 
+    async def _jobs(self, query: Query, fleet: Fleet) -> Json:
+        limit = _JOBS_SEARCHED if query["q"] else query.reach
+        try:
+            listed = await self._reads.ask(
+                self._api.list_jobs,
+                states=query["state"] or (),
+                array_id=query["array"],
+                namespace=query["namespace"] or None,
+                all_namespaces=not query["namespace"],
+                limit=limit,
+            )
+        except (InvalidArgument, PermissionDenied) as error:
+            return {"mistake": str(error)}
+        found = job_listing.search(listed, query["q"])
+        shown, place = query.cut(found) if query["q"] else query.cut_start(found)
+        return {
+            "jobs": [jobs.describe(job, brief=True) for job in shown],
+            "place": place,
+            "searched": limit if query["q"] and len(listed) == limit else None,
+        }
+
+    async def _job(self, query: Query, fleet: Fleet) -> Json:
+        job = await self._reads.ask(self._api.get_job, query["id"])
+        number, rank = query.whole("attempt"), query.whole("rank")
+        chosen = [attempt for attempt in job.attempts if number in (None, attempt.number)][-1:]
+        ranks, place = query.cut([each for a in chosen for each in job_listing.ranks(a)])
+        waiting = [job.placement_group_id] if job.state == JobRecord.PENDING else []
+        data: Json = {
+            "job": jobs.describe(job, brief=False),
+            "groups": await self._ladders(waiting),
+            "attempt": chosen[0].number if chosen else None,
+            "ranks": [
+                {"number": r.number, "node": fleet.mention(r.node_id, r.host), "state": r.state}
+                for r in ranks
+            ],
+            "place": place,
+            "log": [],
+        }
+        try:
+            if job.attempt_count:
+                filters = {"attempt": number, "rank": rank, "tail": jobs.LOG_LINES}
+                data["log"] = jobs.log_lines(await self._reads.log(job.job_id, **filters))
+        except PermissionDenied:
+            data["log"] = None
+        except InvalidArgument as error:
+            data["mistake"] = str(error)
+        return data
+
     async def _nodes(self, query: Query, fleet: Fleet) -> Json:
-        shown, place = query.cut(fleet.search(query.words, query.standing))
-        return {"nodes": [nodes.describe(node) for node in shown], "place": place}
+        try:
+            found = node_listing.search(fleet.nodes, query["q"], free=query.whole("free") or 0)
+        except InvalidArgument as error:
+            return {"mistake": str(error), "counts": {}, "models": fleet.models}
+        shown, place = query.cut(node_listing.in_states(found, query["state"].split()))
+        return {
+            "nodes": [nodes.describe(node) for node in shown],
+            "place": place,
+            "counts": Counter(map(node_listing.state_of, found)),
+            "models": fleet.models,
+        }
 
     async def _node(self, query: Query, fleet: Fleet) -> Json:
         # The map names nodes by their sequence, which is far shorter than an id.
-        by_sequence = (node for node in fleet.nodes if str(node.sequence) == query.id)
-        if (node := fleet.by_id.get(query.id) or next(by_sequence, None)) is None:
-            raise NotFound(f"no node has the id {quote(query.id)}")
-        node_id = node.node_id.encode()
-        records = [row.record for row in self._mirror.live.values() if node_id in row.encoded]
-        held, place = query.cut(
-            [
-                (record, index)
-                for record in records
-                for index, bundle in enumerate(record.bundles)
-                if bundle.node_id == node.node_id
-            ]
-        )
-        return {
+        by_sequence = (node for node in fleet.nodes if str(node.sequence) == query["id"])
+        if (node := fleet.by_id.get(query["id"]) or next(by_sequence, None)) is None:
+            error = NotFound(f"no node has the id {quote(query['id'])}")
+            return await self._gone(error, node=query["id"])
+        data = {
             "node": nodes.describe(node),
-            "bundles": [groups.bundle(record, index, fleet) for record, index in held],
+            "events": await self._events(_OWN_EVENTS, node=node.node_id),
+        }
+        if not node.alive:
+            return data | await self._losses(query, node.node_id)
+        tenants = list(node_listing.tenants(self._mirror.naming(node.node_id), node.node_id))
+        shown, place = query.cut(tenants)
+        hidden = node_listing.has_others(node, tenants) and await self._is_confined()
+        bundles = [
+            {
+                "group": groups.mention(tenant.group),
+                "hold": tenant.hold,
+                "index": tenant.bundle_index,
+                "resources": dict(sorted(tenant.resources.items())),
+                "devices": list(tenant.devices),
+            }
+            for tenant in shown
+        ]
+        return data | {"bundles": bundles, "place": place, "hidden": node_listing.HIDDEN * hidden}
+
+    async def _teams(self, query: Query, fleet: Fleet) -> Json:
+        listed = await self._reads.ask(self._api.list_teams)
+        shown, place = query.cut(listed)
+        models = [MODEL_PREFIX + entry["model"] for entry in fleet.models if entry["model"]]
+        key = query["of"] or (GPU if GPU in fleet.resources else CPU)
+        resources = guaranteed(listed)
+        return {
+            "teams": [teams.describe(team, resources) for team in shown],
             "place": place,
+            "keys": list(dict.fromkeys([GPU, *models, CPU, MEMORY, key])),
+            "plot": await teams.plot(self._reads, query["period"] or "day", key),
         }
 
     async def _autoscalers(self, query: Query, fleet: Fleet) -> Json:
-        return {"autoscalers": [self._autoscaler(s) for s in await self._reads.autoscalers()]}
+        if (statuses := await self._reads.autoscalers()) is None:
+            return {"autoscalers": None}
+        shown, place = query.cut([(s.report.name, o) for s in statuses for o in s.report.options])
+        return {
+            "autoscalers": list(map(autoscalers.describe, statuses)),
+            "activity": [autoscalers.activity(*entry, self._mirror) for entry in shown],
+            "place": place,
+        }
 
     async def _history(self, query: Query, fleet: Fleet) -> Json:
-        rows = self._search(query.words, with_removed=True)
-        shown, place = query.cut(self._events(rows, _HISTORY_EVENTS))
-        return {"events": shown, "place": place}
-
-    def _search(self, words: Sequence[str], with_removed: bool = False) -> list[Row]:
-        rows = [*self._mirror.live.values(), *(self._mirror.removed if with_removed else ())]
-        for word in words:
-            rows = [row for row in rows if word in row.words]
-        return rows
-
-    async def _ladders(self, rows: Sequence[Row]) -> list[Json]:
-        """A group that has its first choice needs no reasons, so the daemon is asked for none."""
-        pairs = [(row, row.record) for row in rows]
-        wanting = [record for row, record in pairs if row.standing in ("waiting", "fallback")]
-        told = await self._reads.explanations(wanting)
-        return [groups.describe(row, record, told.get(row.id), brief=True) for row, record in pairs]
-
-    def _events(self, rows: Sequence[Row], most: int) -> list[Json]:
-        latest = heapq.nlargest(most, reversed(rows), attrgetter("last_event"))
-        events = chain.from_iterable(groups.events(row.record) for row in latest)
-        return heapq.nlargest(most, events, itemgetter("time"))
-
-    def _autoscaler(self, status: AutoscalerStatus) -> Json:
-        report, live = status.report, self._mirror.live
+        names = ("kind", "namespace", "group", "node", "person")
+        try:
+            filters = {name: query[name].strip() for name in names}
+            period = {name: query.time(name) for name in ("since", "until")}
+            found = await self._reads.ask(
+                self._api.list_events, limit=query.reach, **filters, **period
+            )
+        except (InvalidArgument, PermissionDenied) as error:
+            return {"mistake": str(error), "kinds": events.KINDS}
+        shown, place = query.cut_start(found)
         return {
-            "name": report.name,
-            "reportTime": status.report_time,
-            "nodeTypes": [
-                {field.name: getattr(kind, field.name) for field in kind.DESCRIPTOR.fields}
-                for kind in report.node_types
-            ],
-            "activityCount": len(report.options),
-            "activity": [
-                {
-                    "status": OptionReport.Status.Name(option.status),
-                    "option": option.option_index,
-                    "detail": option.detail,
-                    "groupCount": len(option.placement_group_ids),
-                    "groups": [
-                        groups.mention(live[group_id].record)
-                        for group_id in option.placement_group_ids[:_NAMED]
-                        if group_id in live
-                    ],
-                }
-                for option in report.options[:_PAGE]
-            ],
+            "events": list(map(events.describe, shown)),
+            "place": place,
+            "kinds": events.KINDS,
+            "confined": await self._is_confined(),
         }
+
+    async def _gone(self, error: NotFound, **subject: str) -> Json:
+        """The log outlasts the records of removed groups and dead nodes."""
+        if all(subject.values()) and (past := await self._events(_OWN_EVENTS, **subject)):
+            return {"gone": True, "events": past}
+        raise error
+
+    async def _losses(self, query: Query, node_id: str) -> Json:
+        """The groups that lost bundles on a node, and how each fares now."""
+        ask = self._api.list_events
+        lost = await self._reads.ask(ask, limit=query.reach, node=node_id, kind="lost")
+        shown, place = query.cut_start(lost)
+        ids = (event.placement_group_id for event in shown)
+        live = {r.placement_group_id: groups.condition(r) for r in self._mirror.records(ids)}
+        losses = [events.describe(e) | {"now": live.get(e.placement_group_id)} for e in shown]
+        return {"losses": losses, "place": place, "confined": await self._is_confined()}
+
+    async def _events(self, limit: int, **filters: Any) -> list[Json] | None:
+        with suppress(PermissionDenied):  # An autoscaler's token reads none.
+            found = await self._reads.ask(self._api.list_events, limit=limit, **filters)
+            return list(map(events.describe, found))
+        return None
+
+    async def _is_confined(self) -> bool:
+        return await self._reads.autoscalers() is None
+
+    def _search(self, query: Query) -> list[group_listing.GroupSummary]:
+        found = group_listing.search(self._mirror.live.values(), query["q"])
+        namespace = query["namespace"]
+        return [group for group in found if group.namespace == namespace] if namespace else found
+
+    def _namespaces(self) -> Json:
+        largest = (+self._mirror.namespaces).most_common(_NAMESPACES_OFFERED)
+        return {"namespaces": sorted(name for name, _ in largest)}
+
+    async def _ladders(self, ids: Iterable[str]) -> list[Json]:
+        """A group that has its first choice needs no reasons, so the daemon is asked for none."""
+        records, content = self._mirror.records(ids), (Standing.PRIMARY, Standing.PAUSED)
+        wanting = [record for record in records if group_listing.standing_of(record) not in content]
+        told = await self._reads.explanations(wanting)
+        return [groups.describe(r, told.get(r.placement_group_id), brief=True) for r in records]

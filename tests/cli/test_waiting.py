@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gcs.cli.demand import trouble
+from gcs.listing.groups import stalled
 from gcs_client import GangResourceRequest
 from tests.waiting import eventually
 
@@ -56,7 +56,7 @@ def test_a_group_whose_reservation_has_lapsed_is_flagged(gcs, gcs_cluster):
 def test_a_reservation_is_flagged_after_hours_without_progress():
     def after(hours):
         since = time.time() - hours * 3600
-        return trouble(GangResourceRequest(reservation={"progress_time": since}))
+        return stalled(GangResourceRequest(reservation={"progress_time": since}))
 
     assert (after(3), after(30)) == ("", "no progress for 1d6h")
-    assert trouble(GangResourceRequest()) == ""
+    assert stalled(GangResourceRequest()) == ""

@@ -12,6 +12,14 @@ def link_to(cluster):
     return Passes(cluster.data_dir / FOLDER).link()
 
 
+def go(page, tab):
+    page.locator("nav").get_by_role("link", name=tab).click()
+
+
+def open_view(page, view):
+    page.goto(f"{page.url.partition('#')[0]}#/{view}")
+
+
 @contextmanager
 def chromium():
     names = ["chromium", "chromium-browser", "google-chrome"]

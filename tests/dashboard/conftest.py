@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.cli.conftest import alone as alone
+from tests.dashboard import scenes
 from tests.dashboard.browser import chromium
 
 expect.set_options(timeout=60_000)
@@ -14,14 +15,26 @@ def browser():
         yield browser
 
 
+@pytest.fixture(scope="module")
+def troubled():
+    with scenes.troubled() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def large():
+    with scenes.large() as cluster:
+        yield cluster
+
+
 @pytest.fixture
 def visit(browser):
     """Opens a link in a new profile. No page may fail, break its policy, or ask another origin."""
     contexts, faults = [], []
 
-    def open_link(link):
+    def open_link(link, **profile):
         origin = link.partition("/#")[0] + "/"
-        contexts.append(browser.new_context())
+        contexts.append(browser.new_context(**profile))
         page = contexts[-1].new_page()
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)

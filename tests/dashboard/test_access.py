@@ -110,7 +110,7 @@ def test_up_prints_a_link_and_the_command_prints_more(alone):
     first = Visitor(up.stdout.readline().removeprefix("dashboard: "))
     second = Visitor(alone("dashboard"))
     assert first.site == second.site
-    eventually(lambda: second.see("overview")["nodeCounts"] == {"idle": 1})
+    eventually(lambda: second.see("overview")["nodeCounts"] == {"alive": 1})
 
 
 def test_another_user_sees_what_their_token_may_until_it_is_revoked(gcs_cluster, alone):
@@ -121,7 +121,7 @@ def test_another_user_sees_what_their_token_may_until_it_is_revoked(gcs_cluster,
     command = alone.start("dashboard", env=gcs_cluster.env | {"GCS_TOKEN": token})
     visitor = Visitor(command.stdout.readline())
     assert names(visitor.see("groups")) == ["ours"]
-    assert visitor.see("autoscalers")["autoscalers"] == []
+    assert visitor.see("autoscalers")["autoscalers"] is None
     assert visitor.ask(f"group?id={hidden.id}").status == 403
 
     admin.revoke_token("member")

@@ -5,17 +5,12 @@ from playwright.sync_api import expect
 
 from gcs.testing import LocalCluster
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
-from tests.dashboard.browser import link_to
+from tests.dashboard.browser import go, link_to
 from tests.dashboard.picture import gpu_cluster
+from tests.dashboard.scenes import MARKUP
 
 # The first test may have to install the browser.
 pytestmark = pytest.mark.timeout(900)
-
-MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def go(page, tab):
-    page.locator("nav").get_by_role("link", name=tab).click()
 
 
 def test_a_group_is_followed_from_waiting_to_removed_without_a_reload(gcs_cluster, visit):
@@ -35,8 +30,8 @@ def test_a_group_is_followed_from_waiting_to_removed_without_a_reload(gcs_cluste
     expect(entry.locator(".verdict")).to_have_text(["Fits no present nodes", "Active"])
     expect(entry.locator(".rung.active")).to_contain_text("small")
     expect(entry.locator(".reasons")).to_contain_text("needs 8 GPUs")
-    expect(page.get_by_title("50% reserved")).to_have_count(1)
-    expect(page.get_by_title(": 0% reserved")).to_have_count(1)
+    expect(page.get_by_title("50% held")).to_have_count(1)
+    expect(page.get_by_title(": 0% held")).to_have_count(1)
 
     entry.get_by_role("link", name="train").click()
     expect(page.locator("tbody")).to_contain_text("0.5 GPU")
@@ -86,7 +81,7 @@ def test_a_visitor_without_a_fresh_link_is_refused(gcs_cluster, visit):
     assert first.context.cookies() == []
     gcs_cluster.kill_daemon()
     expect(first.get_by_role("status")).to_have_text("Not live")
-    expect(first.get_by_role("alert")).to_contain_text("Trying again")
+    expect(first.get_by_role("alert")).to_contain_text("gcs dashboard prints its new link")
 
 
 def test_markup_in_names_is_shown_as_text_on_every_screen(gcs_cluster, visit):
@@ -107,7 +102,7 @@ def test_markup_in_names_is_shown_as_text_on_every_screen(gcs_cluster, visit):
         expect(page.locator("main")).to_contain_text(text)
         expect(page.locator("main img, body script")).to_have_count(0)
 
-    check("CPUs reserved", "<script>")
+    check("CPUs held", "<script>")
     page.locator(".group").get_by_role("link", name="<script>").click()
     check("Options", MARKUP)
     page.locator("tbody").get_by_role("link").click()
@@ -115,7 +110,7 @@ def test_markup_in_names_is_shown_as_text_on_every_screen(gcs_cluster, visit):
     for tab, landmark in (("Demand", "Pending demand"), ("Autoscalers", "Activity")):
         go(page, tab)
         check(landmark, MARKUP)
-    expect(page.locator("tbody tr").first).to_contain_text("Launching<script>")
+    expect(page.locator("tbody tr").last).to_contain_text("Launching<script>")
     go(page, "History")
     check("History", MARKUP)
     page.goto(f"{page.url.partition('#')[0]}#/node?id={MARKUP}")
@@ -134,9 +129,9 @@ def test_ten_thousand_nodes_are_mapped_paged_and_searched(gcs_cluster, visit):
     go(page, "Nodes")
     page.get_by_role("link", name="Next").click()
     expect(page.locator(".pager p")).to_contain_text("50 of 10,000")
-    page.get_by_role("searchbox").press_sequentially("RACK=r7", delay=30)
+    page.get_by_role("searchbox").press_sequentially("rack=r7", delay=30)
     expect(page.locator("tbody tr")).to_have_count(1)
-    expect(page.get_by_role("searchbox")).to_have_value("RACK=r7")
+    expect(page.get_by_role("searchbox")).to_have_value("rack=r7")
     expect(page.get_by_role("searchbox")).to_be_focused()
 
 

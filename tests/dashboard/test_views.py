@@ -24,6 +24,7 @@ def visitor():
 def test_groups_are_counted_searched_and_paged(visitor):
     data = visitor.see("groups?standing=waiting&q=JOB-24&page=99")
     assert data["groupCounts"] == {"waiting": 2500, "fallback": 1}
+    assert data["counts"] == {"waiting": 111}
     assert data["place"] == {"page": 5, "pages": 5, "start": 100, "total": 111}
     assert data["groups"][-1]["name"] == "job-24"
 
@@ -46,7 +47,10 @@ def test_demand_has_the_placed_groups_that_wait_to_move(gcs_cluster):
     visitor = Visitor(link_to(gcs_cluster))
     eventually(
         lambda: (
-            [(group["name"], group["waitsToMove"]) for group in visitor.see("demand")["groups"]]
+            [
+                (group["name"], not group["waitingSince"])
+                for group in visitor.see("demand")["groups"]
+            ]
             == [("leaving", True), ("new", False), ("rising", True)]
         )
     )
@@ -87,6 +91,8 @@ def test_a_long_ladder_keeps_its_active_option_in_a_list_and_all_on_its_own_page
         ("group?id=%FF", 404),
         ("group", 404),
         ("node?id=x", 404),
+        ("job?id=x", 404),
+        ("teams?period=year", 400),
         ("nowhere", 404),
     ],
 )

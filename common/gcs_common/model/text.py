@@ -1,10 +1,11 @@
-"""What counts as plain text, the one form in which names are kept, and how they are shortened."""
+"""What counts as plain text, the one form in which names are kept, and short words for people."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
 _SHORT_ID = 8
+_SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 # What `isprintable` refuses although people write it.
 _ALSO_PLAIN = re.compile(
@@ -36,3 +37,21 @@ def some(items: Sequence[str], most: int = 3) -> str:
     """The first few of a list."""
     more = len(items) - most
     return ", ".join(items[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def count(number: int, noun: str) -> str:
+    """As in `1 node` and `1,000 nodes`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """As in `0.5s`, `45s` and `3h20m`."""
+    if 0 < seconds < 1:
+        return f"{seconds:.2g}s"
+    left = max(0, round(seconds))
+    parts: list[str] = []
+    for unit, size in _SPANS:
+        whole, left = divmod(left, size)
+        if whole or parts:
+            parts.append(f"{whole}{unit}" if whole else "")
+    return "".join(parts[:2]) or "0s"

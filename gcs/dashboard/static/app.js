@@ -1,27 +1,40 @@
 // Signs in, and keeps the screen current for as long as it can be seen.
 
 import { autoscalers } from "./autoscalers.js";
-import { h, patch } from "./dom.js";
+import { h, keepingFocus, patch } from "./dom.js";
+import { events, gone } from "./events.js";
 import { capital, number } from "./format.js";
-import { demand, group, groups, history as events } from "./groups.js";
+import { demand, group, groups } from "./groups.js";
+import { job, jobs } from "./jobs.js";
 import { node, nodes } from "./nodes.js";
 import { overview } from "./overview.js";
 import { card, code, empty } from "./parts.js";
-import { href, route } from "./route.js";
+import { apiPath, href, route } from "./route.js";
+import { teams } from "./teams.js";
 
-const SCREENS = { overview, groups, group, demand, nodes, node, autoscalers, history: events };
-const TABS = ["overview", "groups", "demand", "nodes", "autoscalers", "history"];
+const TABS = { overview, jobs, groups, demand, nodes, teams, autoscalers, history: events };
+const SCREENS = { ...TABS, job, group, node };
 const REFRESH_MS = 1000;
+const STALL_MS = 4000;
+const GIVE_UP_MS = 30_000;
+const NO_ANSWER = [
+  "The dashboard's server does not answer. If it has been restarted, ",
+  code("gcs dashboard"),
+  " prints its new link.",
+];
 
 let timer;
 let latest = 0;
-let shown = { hash: null, data: null };
+let shown = {};
 let refusal = "It takes a link that only a holder of the cluster's token can make.";
+/** How far down the viewer was, for each entry of the browser's history. */
+const scrolls = new Map();
 
 async function call(method, path, secret) {
   try {
     const headers = { Authorization: `Bearer ${encodeURIComponent(secret)}` };
-    const response = await fetch(`api/${path}`, { method, headers });
+    const signal = AbortSignal.timeout(GIVE_UP_MS);
+    const response = await fetch(`api/${path}`, { method, headers, signal });
     return { status: response.status, body: await response.json() };
   } catch {
     return { status: 0, body: { error: "the dashboard's server does not answer" } };
@@ -29,40 +42,59 @@ async function call(method, path, secret) {
 }
 
 async function signIn(code) {
-  history.replaceState(null, "", href("overview"));
+  history.replaceState(null, "", localStorage.wanted ?? href("overview"));
   const { body } = await call("POST", "session", code);
-  if (body.session) localStorage.session = body.session;
-  else refusal = `${capital(body.error)}.`;
+  if (!body.session) return (refusal = `${capital(body.error)}.`);
+  localStorage.session = body.session;
+  localStorage.removeItem("wanted");
 }
 
 function frame(content, problem) {
   const { view } = route();
-  const waiting = shown.data?.groupCounts.waiting;
   const live = shown.data && !problem;
+  const tally = (standing, total = shown.data?.groupCounts[standing]) =>
+    total > 0 && h(`span.badge.${standing}`, { title: capital(standing) }, number(total));
   const tab = (name) =>
     h(
       "a",
       { href: href(name), "aria-current": name === view || name === `${view}s` ? "page" : null },
       capital(name),
-      name === "demand" && waiting > 0 && h("span.badge.waiting", number(waiting)),
+      name === "groups" && [tally("trouble"), tally("waiting")],
     );
   document.title = `${capital(view)} · gcs`;
   patch(document.body, [
     h(
       "header.top",
       h("a.brand", { href: href("overview") }, h("img", { src: "icon.svg", alt: "" }), "gcs"),
-      h("nav", TABS.map(tab)),
+      h("nav", Object.keys(TABS).map(tab)),
       h(`span.link.${live ? "primary" : "paused"}`, { role: "status" }, live ? "Live" : "Not live"),
     ),
-    h(".problem", { role: "alert" }, problem && `${capital(problem)}. Trying again.`),
+    h(".problem", { role: "alert" }, problem),
     h(`main.${problem ? "stale" : ""}`, content),
   ]);
+}
+
+/** Draw the last data again, unless the viewer has gone to another screen since. */
+function redraw(problem) {
+  const screen = shown.data?.gone ? gone : SCREENS[route().view];
+  keepingFocus(() => frame(location.hash === shown.hash && screen(shown.data), problem));
+}
+
+function show(data) {
+  if (!history.state) history.replaceState(Math.random(), "");
+  const before = shown;
+  shown = { hash: location.hash, entry: history.state, data };
+  if (shown.entry === before.entry) return redraw();
+  scrolls.set(before.entry, scrollY);
+  frame((data.gone ? gone : SCREENS[route().view])(data));
+  scrollTo(0, scrolls.get(shown.entry) ?? 0);
 }
 
 function refuse() {
   if (localStorage.session) refusal = "This session has ended.";
   localStorage.removeItem("session");
-  shown = { hash: null, data: null };
+  if (location.hash) localStorage.wanted = location.hash;
+  shown = {};
   patch(document.body, [
     h(
       "main.refused",
@@ -82,23 +114,21 @@ async function refresh() {
   if (!localStorage.session) return refuse();
   if (!document.querySelector(".top")) frame(empty("Loading…"));
   const { hash } = location;
-  const { view, query } = route();
-  const path = `${view}?${new URLSearchParams(query)}`;
-  const { status, body } = await call("GET", path, localStorage.session);
-  if (turn !== latest) return;
+  timer = setTimeout(() => redraw("The dashboard's server is slow to answer."), STALL_MS);
+  const { status, body } = await call("GET", apiPath(), localStorage.session);
+  if (turn !== latest || hash !== location.hash) return;
+  clearTimeout(timer);
   if (status === 401) return refuse();
-  if (status === 200) {
-    if (hash !== shown.hash) scrollTo(0, 0);
-    shown = { hash, data: body };
-  }
-  if (status >= 400 && status < 500) {
-    frame(card("Not found", null, empty(`${capital(body.error)}.`)));
-  } else {
-    frame(hash === shown.hash && SCREENS[view](shown.data), body.error);
-  }
+  if (status === 200) show(body);
+  else if (status === 0) redraw(NO_ANSWER);
+  else if (status >= 500) redraw(`${capital(body.error)}. Trying again.`);
+  else frame(card(status === 403 ? "Hidden" : "Not found", null, empty(`${capital(body.error)}.`)));
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", refresh);
+// Another tab has signed in.
+addEventListener("storage", ({ key, newValue }) => key === "session" && newValue && refresh());
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

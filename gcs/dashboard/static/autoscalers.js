@@ -2,17 +2,18 @@
 
 import { h } from "./dom.js";
 import { capital, count, duration, number } from "./format.js";
-import { badge, card, code, empty, groupLink, meter, table } from "./parts.js";
+import { badge, card, code, empty, groupLink, meter, pager, table } from "./parts.js";
 
 const TONES = { LAUNCHING: "primary", REPLACING: "primary", BLOCKED: "waiting" };
 
-function activityRow({ status, option, detail, groups, groupCount }) {
+function activityRow({ status, option, detail, groups, groupCount, autoscaler }) {
   const others = groupCount - groups.length;
   return [
     badge(TONES[status] ?? "trouble", capital(status.toLowerCase())),
     h(".chips", groups.map(groupLink), others > 0 && h("span.faint", count(others, "other"))),
     option,
     detail,
+    autoscaler,
   ];
 }
 
@@ -26,28 +27,30 @@ function typeRow(type) {
   ];
 }
 
-export function autoscalers({ autoscalers, now }) {
+export function autoscalers({ autoscalers, activity, place, now }) {
+  if (!autoscalers) {
+    return card("Autoscalers", null, empty("Autoscalers are hidden from this token."));
+  }
   if (!autoscalers.length) {
     const hint = empty("No autoscaler is reporting. ", code("gcs autoscaler"), " starts one.");
     return card("Autoscalers", null, hint);
   }
-  return autoscalers.map(({ name, reportTime, activity, activityCount, nodeTypes }) => [
-    h(".heading", h("h1", name), h("p", `Reported ${duration(now - reportTime)} ago.`)),
+  const types = ["Node type", "Running / most", "Booting", "Fewest", "Cost an hour"];
+  return [
+    autoscalers.map(({ name, reportTime, nodeTypes }) =>
+      card(
+        name,
+        `Reported ${duration(now - reportTime)} ago`,
+        nodeTypes.length ? table(types, nodeTypes.map(typeRow)) : empty("It names no node types."),
+      ),
+    ),
     card(
       "Activity",
-      activityCount > activity.length && `The first ${activity.length} of ${number(activityCount)}`,
+      null,
       activity.length
-        ? table(["Status", "Groups", "Option", "Detail"], activity.map(activityRow))
-        : empty("It has nothing to launch."),
+        ? table(["Status", "Groups", "Option", "Detail", "Autoscaler"], activity.map(activityRow))
+        : empty("There is nothing to launch."),
+      pager(place, activity),
     ),
-    nodeTypes.length > 0 &&
-      card(
-        "Node types",
-        null,
-        table(
-          ["Type", "Running / most", "Booting", "Fewest", "Cost an hour"],
-          nodeTypes.map(typeRow),
-        ),
-      ),
-  ]);
+  ];
 }

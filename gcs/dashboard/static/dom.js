@@ -43,6 +43,17 @@ function update(current, next) {
     else current.setAttribute(name, value);
   }
   for (const name of HANDLERS) current[name] = next[name];
-  if (next.nodeName === "INPUT" && current !== document.activeElement) current.value = next.value;
+  const { value } = next;
   patch(current, [...next.childNodes]);
+  if (next.oninput && current.value !== value) current.value = value;
+}
+
+/** Redraw. A row that moves leaves its elements to another, so a focused link is found again. */
+export function keepingFocus(draw) {
+  const focused = () => document.activeElement.getAttribute("href");
+  const href = focused();
+  draw();
+  if (!href || focused() === href) return;
+  document.activeElement.blur();
+  document.querySelector(`main a[href="${CSS.escape(href)}"]`)?.focus({ preventScroll: true });
 }

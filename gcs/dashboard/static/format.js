@@ -11,20 +11,30 @@ const SPANS = [
 
 export const number = (value) => NUMBER.format(value);
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const percent = (share) => `${Math.round(share * 100)}%`;
 export const sum = (values) => values.reduce((a, b) => a + b, 0);
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const moment = (time) => new Date(time * 1000).toLocaleString();
 
-/** Amounts of one resource, in the unit of the last, as in "1.5 / 2 TiB". */
-export function amounts(name, ...values) {
-  if (name !== "memory") return values.map(number).join(" / ");
+/** A share. Only none is 0%, and only all is 100%. */
+export function percent(share) {
+  const whole = Math.round(share * 100);
+  if (whole === 0 && share > 1e-9) return "<1%";
+  return whole === 100 && share < 1 - 1e-9 ? ">99%" : `${whole}%`;
+}
+
+function size(bytes) {
   const power = Math.max(
     0,
-    BYTES.findLastIndex((_, index) => values.at(-1) >= 1024 ** index),
+    BYTES.findLastIndex((_, index) => bytes >= 1024 ** index),
   );
-  return `${values.map((value) => ROUGH.format(value / 1024 ** power)).join(" / ")} ${BYTES[power]}`;
+  return bytes ? `${ROUGH.format(bytes / 1024 ** power)} ${BYTES[power]}` : "0";
 }
+
+/** Amounts of one resource, as in "48 GiB / 1 TiB". */
+export const amounts = (name, ...values) => values.map(name === "memory" ? size : number).join(" / ");
+
+/** A mean amount, with no more digits than matter. */
+export const rough = (name, value) => amounts(name, Number(value.toPrecision(3)));
 
 /** As in "8 GPU, 64 CPU, 512 GiB". */
 export function resources(given) {

@@ -1,14 +1,15 @@
 // Groups, each with its ladder of options.
 
 import { h } from "./dom.js";
-import { capital, count, duration, moment, number, resources, span } from "./format.js";
+import { timeline } from "./events.js";
+import { capital, count, duration, moment, number, resources, span, sum } from "./format.js";
 import * as parts from "./parts.js";
-import { href, route } from "./route.js";
+import { href, isFiltered } from "./route.js";
 
-const { badge, card, code, empty, filters, groupLink, pager } = parts;
+const { badge, card, code, empty, groupLink, pager } = parts;
 
-export const STANDINGS = ["primary", "fallback", "waiting", "paused"];
-const ACCELERATOR = "ray.io/accelerator-type";
+export const STANDINGS = ["trouble", "waiting", "fallback", "primary", "paused"];
+export const ACCELERATOR = "ray.io/accelerator-type";
 const VERDICTS = {
   FITS_NOW: "Fits now",
   FITS_LATER: "Fits once others leave",
@@ -17,72 +18,72 @@ const VERDICTS = {
   UNDECIDED: "Undecided",
 };
 
-function stateBadge(group) {
-  if (group.state === "PREPARED") return badge(group.standing, "Confirming");
-  if (group.state === "RESCHEDULING") {
-    return badge("trouble", group.active === null ? "Rescheduling" : "Repairing");
-  }
+export function stateBadge(group) {
+  if (group.trouble) return badge("trouble", capital(group.trouble));
+  if (group.state === "PREPARED") return badge("waiting", "Confirming");
   if (group.infeasible && group.standing === "waiting") return badge("trouble", "Infeasible");
-  if (group.stuck && group.standing === "waiting") return badge("trouble", "Stuck");
   const placed = { primary: "On primary", fallback: "On fallback" };
   return badge(group.standing, placed[group.standing] ?? capital(group.standing));
 }
 
-function shape(option) {
+function shape(option, more) {
   const term = ([key, value]) =>
     h("span.chip", { title: key }, key === ACCELERATOR ? value : `${key}=${value}`);
-  const run = (run, index) => [
-    h("span", `${index ? "+ " : ""}${number(run.count)} × (${resources(run.resources)})`),
-    Object.entries(run.selector).map(term),
+  const kind = (kind, index) => [
+    h("span", `${index ? "+ " : ""}${number(kind.count)} × (${resources(kind.resources)})`),
+    Object.entries(kind.selector).map(term),
   ];
   return h(
     ".shape",
     option.name && h("strong", option.name),
-    option.runs.map(run),
-    option.moreBundles > 0 && h("span", `+ ${count(option.moreBundles, "more bundle")}`),
+    option.kinds.map(kind),
+    option.moreBundles > 0 && more(option.moreBundles, "more bundle"),
     option.layout.filter((each) => each !== "PACK").map((each) => h("span.chip", each)),
   );
 }
 
 /** In a list, options after the active one are not in question, and get no reasons. */
 function ladder(group, { whole = false } = {}) {
+  const more = (total, noun) =>
+    h("a.pick", { href: href("group", { id: group.id }) }, `+ ${count(total, noun)}`);
   const rung = (option) => {
     const active = option.index === group.active;
     const spare = !whole && group.active !== null && option.index > group.active;
     const verdict = active ? "Active" : spare ? "In reserve" : VERDICTS[option.verdict];
     const reasons = spare ? [] : option.reasons;
+    const tone = active ? "active" : spare ? "spare" : (option.verdict ?? "").toLowerCase();
     return h(
-      `li.rung.${active ? "active" : spare ? "spare" : (option.verdict ?? "").toLowerCase()}`,
+      `li.rung.${tone}.${active && group.trouble ? "trouble" : ""}`,
       h("span.step", option.index),
-      shape(option),
+      shape(option, more),
       h("span.verdict", verdict),
       reasons.length > 0 &&
         h(".reasons", whole ? reasons.map((reason) => h("p", reason)) : reasons.join(" ")),
     );
   };
   const hidden = group.optionCount - group.options.length;
-  const more = h("a", { href: href("group", { id: group.id }) }, count(hidden, "more option"));
-  return h("ol.ladder", group.options.map(rung), hidden > 0 && h("li.more", more));
+  const rest = hidden > 0 && h("li.more", more(hidden, "more option"));
+  return h("ol.ladder", group.options.map(rung), rest);
 }
 
-export function groupList(groups, now, start = null) {
-  const entry = (group, index) =>
+export function groupList(groups, now) {
+  const facts = (group) => [
+    group.noticeEnds > now && `${duration(group.noticeEnds - now)} left`,
+    group.waitingSince ? duration(now - group.waitingSince) : group.place && "waits to move",
+    group.stalled,
+    group.nodeCount > 0 && count(group.nodeCount, "node"),
+    group.priority !== 0 && `priority ${group.priority}`,
+  ];
+  const entry = (group) =>
     h(
       "article.group",
       h(
         ".who",
-        h(
-          "h3",
-          start !== null && h("span.faint", `${number(start + index + 1)}. `),
-          groupLink(group),
-        ),
+        h("h3", group.place && h("span.faint", `${number(group.place)}. `), groupLink(group)),
         h(
           "p",
           stateBadge(group),
-          group.standing === "waiting" && h("span", duration(now - group.waitingSince)),
-          group.waitsToMove && h("span", "waits to move"),
-          group.nodeCount > 0 && h("span", count(group.nodeCount, "node")),
-          group.priority !== 0 && h("span", `priority ${group.priority}`),
+          facts(group).map((fact) => fact && h("span", fact)),
         ),
       ),
       ladder(group),
@@ -94,29 +95,33 @@ export function noGroups() {
   return empty("No groups yet. ", code("gcs create --bundle CPU=1"), " asks for one.");
 }
 
-export function groups({ groups, place, groupCounts, now }) {
-  const { q, standing } = route().query;
-  const none = q || standing ? empty("No group matches.") : noGroups();
+const search = (namespaces) => [
+  parts.select("namespace", "Namespace", namespaces, "All"),
+  parts.field("q", "Search", { placeholder: "Name or id" }),
+];
+
+export function groups({ groups, place, counts, namespaces, now }) {
+  const all = { ...counts, "": sum(Object.values(counts)) };
+  const none = isFiltered() ? parts.noMatch("group") : noGroups();
   return [
-    filters("Name, namespace or id", [...STANDINGS, "removed"], groupCounts),
+    parts.filters(parts.choices("standing", "All", STANDINGS, all), search(namespaces)),
     card(
       "Groups",
-      "Newest first",
+      ["Newest first. ", h("a", { href: href("history", { kind: "removed" }) }, "Removed groups")],
       groups.length ? groupList(groups, now) : none,
       pager(place, groups),
     ),
   ];
 }
 
-export function demand({ groups, place, now }) {
-  // Among the results of a search, numbers would not be places in the queue.
-  const start = route().query.q ? null : place.start;
+export function demand({ groups, place, namespaces, now }) {
+  const none = isFiltered() ? parts.noMatch("waiting group") : empty("No group is waiting.");
   return [
-    filters("Name, namespace or id"),
+    parts.filters(search(namespaces)),
     card(
       "Pending demand",
-      "In the order of the queue",
-      groups.length ? groupList(groups, now, start) : empty("No group is waiting."),
+      "By place in the queue of all teams",
+      groups.length ? groupList(groups, now) : none,
       pager(place, groups),
     ),
   ];
@@ -148,14 +153,7 @@ export function group(data) {
     h(
       ".columns",
       parts.bundleTable(data, "Node", where),
-      card("History", null, parts.timeline(events, now, { named: false })),
+      card("History", null, timeline(events, now)),
     ),
-  ];
-}
-
-export function history({ events, place, now }) {
-  return [
-    filters("Name, namespace or id"),
-    card("History", "Newest first", parts.timeline(events, now), pager(place, events)),
   ];
 }

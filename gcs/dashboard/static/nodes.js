@@ -1,41 +1,37 @@
 // Nodes: as tiles when there are few, as a map when there are many, and in a table.
 
 import { h } from "./dom.js";
-import { amounts, capital, count, duration, moment, percent, resources } from "./format.js";
+import { OWN_TEAM, timeline } from "./events.js";
+import { amounts, capital, count, duration, moment, number } from "./format.js";
+import { percent, resources, sum } from "./format.js";
+import * as groups from "./groups.js";
 import * as parts from "./parts.js";
-import { href, route } from "./route.js";
+import { href, isFiltered, route } from "./route.js";
 
-const { badge, card, code, empty, meter, nodeLink } = parts;
+const { badge, card, code, empty, groupLink, meter, nodeLink, pager, table } = parts;
 
-export const STANDINGS = ["busy", "idle", "cordoned", "unhealthy", "draining", "dead"];
 const COMMON = ["GPU", "CPU", "memory"];
-const CELLS = {
-  0: "idle",
-  1: "use-1",
-  2: "use-2",
-  3: "use-3",
-  4: "use-4",
-  c: "cordoned",
-  u: "unhealthy",
-  d: "draining",
-  x: "dead",
-};
+const LEVELS = { 0: "idle", 1: "use-1", 2: "use-2", 3: "use-3", 4: "use-4" };
 const MAP_AREA = 6000;
 const MAP_WIDTH = 100;
 
-const stateBadge = (node) => badge(node.standing, capital(node.standing));
+const stateBadge = (node) => badge(node.state, capital(node.state));
+const none = () => h("span.faint", "–");
+const share = (part) => h(".meter", h("span", percent(part)), parts.bar(part));
+
+/** The states that some nodes are in, with the usual one first. */
+export const states = (counts) => Object.keys(counts).sort();
 
 function devices(node) {
-  const device = (used, index) =>
-    index in node.withdrawn
+  const device = ({ taken, withdrawn }, index) =>
+    withdrawn
       ? h("span.device.dead", { "--share": 1, title: `GPU ${index} is withdrawn` })
-      : h("span.device", { "--share": used, title: `GPU ${index}: ${percent(used)} reserved` });
+      : h("span.device", { "--share": taken, title: `GPU ${index}: ${percent(taken)} held` });
   return h(".devices", node.devices.map(device));
 }
 
 function labels(node) {
-  const chip = ([key, value]) =>
-    h("span.chip", { title: key }, `${key.replace(/^ray\.io\//, "")}=${value}`);
+  const chip = ([key, value]) => h("span.chip", `${key}=${value}`);
   return h(".chips", Object.entries(node.labels).map(chip));
 }
 
@@ -47,21 +43,22 @@ export function tiles(nodes) {
   const tile = (node) => {
     const name = COMMON.find((each) => node.resources[each]) ?? Object.keys(node.resources)[0];
     const use = node.resources[name];
-    const impaired = !["busy", "idle"].includes(node.standing);
+    const impaired = node.state !== "alive";
     return h(
-      `a.tile.${node.standing}`,
+      `a.tile.${node.state}`,
       { href: href("node", { id: node.id }) },
-      h("p", h("strong", node.name), h("span", impaired ? capital(node.standing) : node.kind)),
-      node.devices.length ? devices(node) : parts.bar(use[0] / use[1]),
-      h("p", h("span", use && `${amounts(name, ...use)} ${name}`)),
+      h("p", h("strong", node.name), h("span", impaired ? capital(node.state) : node.kind)),
+      node.devices.length ? devices(node) : parts.bar(use ? use[0] / use[1] : 0),
+      h("p", h("span", use ? `${amounts(name, ...use)} ${name}` : "No resources")),
     );
   };
   return h(".tiles", nodes.map(tile));
 }
 
 /** One square for each node. A path for each colour keeps 10,000 of them to a few elements. */
-export function map(kinds) {
-  const total = kinds.reduce((cells, kind) => cells + kind.cells.length, 0);
+export function map({ blocks, marks }) {
+  const tones = { ...LEVELS, ...marks };
+  const total = blocks.reduce((cells, kind) => cells + kind.cells.length, 0);
   const columns = Math.max(24, Math.ceil(MAP_WIDTH * Math.sqrt(total / MAP_AREA)));
   const block = ({ kind, cells, sequences }) => {
     const paths = {};
@@ -81,86 +78,144 @@ export function map(kinds) {
       h(
         "svg",
         { viewBox, onclick, role: "img", "aria-label": `Use of each ${kind} node` },
-        Object.entries(paths).map(([cell, d]) => h(`path.${CELLS[cell]}`, { d })),
+        Object.entries(paths).map(([cell, d]) => h(`path.${tones[cell]}`, { d })),
       ),
     ];
   };
   const key = (label, ...cells) =>
     h(
       "span",
-      [...cells].map((cell) => h(`i.${CELLS[cell]}`)),
+      [...cells].map((cell) => h(`i.${tones[cell]}`)),
       label,
     );
   return h(
     ".map",
-    kinds.map(block),
+    blocks.map(block),
     h(
       ".legend",
       key("Idle", 0),
       key("Part to full", 1, 2, 3, 4),
-      key("Cordoned", "c"),
-      key("Draining", "d"),
-      key("Dead", "x"),
+      Object.entries(marks).map(([mark, state]) => key(capital(state), mark)),
     ),
   );
 }
 
-export function nodes({ nodes, place, nodeCounts }) {
-  const { q, standing } = route().query;
-  const row = (node) => [
+function freeGpus({ model, free, total }) {
+  return h(
+    "a.card.figure",
+    { href: href("nodes", { q: model && `${groups.ACCELERATOR}=${model}`, free: 1 }) },
+    h("h2", `Whole ${model || "unlabelled"} GPUs free`),
+    h("p", h("strong", number(free)), ` of ${number(total)}`),
+  );
+}
+
+function nodeRow(node) {
+  const measured = node.devices.map(({ busy }) => busy).filter((busy) => busy !== null);
+  return [
     [nodeLink(node), h("p.faint", code(node.id.slice(0, 8)))],
-    stateBadge(node),
+    [
+      stateBadge(node),
+      node.reservations > 0 && h("p.faint", `Reserved by ${count(node.reservations, "group")}`),
+      node.faults.map((fault) => h("p.fault", { title: fault }, capital(fault))),
+    ],
     node.devices.length
-      ? h(".meter", h("span", amounts("GPU", ...node.resources.GPU)), devices(node))
+      ? h(".meter", h("span", amounts("GPU", ...(node.resources.GPU ?? [0, 0]))), devices(node))
       : meter("GPU", node.resources.GPU),
+    measured.length ? percent(sum(measured) / measured.length) : none(),
     meter("CPU", node.resources.CPU),
     meter("memory", node.resources.memory),
     labels(node),
   ];
-  const columns = ["Node", "State", "GPU", "CPU", "Memory", "Labels"];
-  const none = q || standing ? empty("No node matches.") : noNodes();
+}
+
+export function nodes({ nodes, place, counts, models, mistake }) {
+  const live = sum(Object.values(counts)) - (counts.dead ?? 0);
+  const { state: chosen } = route().query;
+  const offered = states(chosen ? { [chosen]: 0, ...counts } : counts);
+  const columns = ["Node", "State", "GPUs held", "GPUs busy", "CPU", "Memory", "Labels"];
+  const nothing = isFiltered() || counts.dead ? parts.noMatch("node", mistake) : noNodes();
   return [
-    parts.filters("Host, id or label", STANDINGS, nodeCounts),
+    h(".figures", models.map(freeGpus)),
+    parts.filters(
+      parts.choices("state", "Not dead", offered, { ...counts, "": live }),
+      parts.field("free", "Whole GPUs free", { type: "number", min: 0, placeholder: "At least" }),
+      parts.field("q", "Search", { placeholder: "Name or label=value" }),
+    ),
     card(
       "Nodes",
-      "Reserved / total",
-      nodes.length ? parts.table(columns, nodes.map(row)) : none,
-      parts.pager(place, nodes),
+      "Held / total. Busy is measured.",
+      nodes?.length ? [table(columns, nodes.map(nodeRow)), pager(place, nodes)] : nothing,
     ),
   ];
 }
 
-export function node(data) {
-  const { node, now } = data;
-  const use = ([name, pair]) => [name, meter(name, pair)];
-  const device = (used, index) => [
-    `GPU ${index}`,
-    index in node.withdrawn
-      ? `Withdrawn: ${node.withdrawn[index]}`
-      : h(".meter", h("span", percent(used)), parts.bar(used)),
+/** What became of the groups of a dead node. */
+function losses({ losses, place, confined }) {
+  const row = ({ subject, text, now }) => [
+    groupLink(subject),
+    now ? groups.stateBadge(now) : badge("removed", "Removed"),
+    capital(text),
   ];
-  const uses = [...Object.entries(node.resources).map(use), ...node.devices.map(device)];
+  return card(
+    "Its groups",
+    confined && OWN_TEAM,
+    losses.length ? table(["Group", "Now", "Then"], losses.map(row)) : empty("None lost a bundle."),
+    pager(place, losses),
+  );
+}
+
+export function node(data) {
+  const { node, events, now } = data;
+  const uses = Object.entries(node.resources).map(([name, pair]) => [name, meter(name, pair)]);
+  const device = ({ taken, withdrawn, busy, memory }, index) => [
+    index,
+    withdrawn ? badge("dead", "Withdrawn") : share(taken),
+    busy === null ? none() : share(busy),
+    meter("memory", memory),
+  ];
+  const tenant = ({ group, hold }) => [
+    groupLink(group),
+    hold !== "held" && [" ", badge("waiting", capital(hold))],
+  ];
+  const all = h("a", { href: href("history", { node: node.id }) }, "View all");
   return [
-    h(".heading", h("h1", node.name, stateBadge(node)), labels(node)),
+    h(
+      ".heading",
+      h("h1", node.name, stateBadge(node)),
+      labels(node),
+      node.faults.map((fault) => h("p.warning", capital(fault))),
+    ),
     parts.facts({
       Id: code(node.id),
       Address: node.address,
       "Node type": node.nodeType,
       Instance: node.instance,
-      "Idle for": node.standing === "idle" && duration(now - node.idleSince),
-      "Waited for by": node.reservations > 0 && count(node.reservations, "group"),
+      "Idle for": node.idleSince && duration(now - node.idleSince),
+      "Reserved by": node.reservations > 0 && count(node.reservations, "group"),
       "Kept free for them": resources(node.kept),
-      "Health check": node.healthFailure,
-      "Avoided because": node.avoidedBecause,
+      "Used by other work": resources(node.outsideUse),
       "Cordoned by": node.cordonedBy,
       "Drained by": node.drainedBy,
-      "Groups leave by": node.drainDeadline && moment(node.drainDeadline),
+      "Groups leave by": node.state === "draining" && moment(node.drainDeadline),
       "Cause of death": node.deathCause,
     }),
     h(
       ".columns",
-      parts.bundleTable(data, "Group", (bundle) => parts.groupLink(bundle.group)),
-      card("Resources", null, parts.table(["Resource", "Reserved"], uses)),
+      h(
+        ".stack",
+        data.losses ? losses(data) : parts.bundleTable(data, "Group", tenant),
+        node.devices.length > 0 &&
+          card(
+            "GPUs",
+            "Busy and memory are measured",
+            table(["GPU", "Held", "Busy", "Memory"], node.devices.map(device)),
+          ),
+      ),
+      h(
+        ".stack",
+        card("Resources", null, table(["Resource", "Held"], uses)),
+        events?.length > 0 && card("History", all, timeline(events, now)),
+      ),
     ),
   ];
 }

@@ -1,10 +1,11 @@
 // The first screen: the whole cluster at a glance.
 
 import { h } from "./dom.js";
+import { timeline } from "./events.js";
 import { amounts, number, percent, sum } from "./format.js";
 import * as groups from "./groups.js";
 import * as nodes from "./nodes.js";
-import { bar, card, timeline } from "./parts.js";
+import { bar, card } from "./parts.js";
 import { href } from "./route.js";
 
 function resource(title, name, use) {
@@ -13,7 +14,7 @@ function resource(title, name, use) {
     use &&
     h(
       ".card.figure",
-      h("h2", `${title} reserved`),
+      h("h2", `${title} held`),
       h("strong", percent(share)),
       bar(share),
       h("p", amounts(name, ...use)),
@@ -21,14 +22,14 @@ function resource(title, name, use) {
   );
 }
 
-function census(title, view, standings, counts) {
+function census(title, view, filter, standings, counts) {
   const present = standings.filter((standing) => counts[standing]);
   const link = (standing) =>
     h(
       "a",
-      { href: href(view, { standing }) },
+      { href: href(view, { [filter]: standing }) },
       h(`i.${standing}`),
-      `${number(counts[standing])} ${standing}`,
+      `${number(counts[standing])} ${standing === "trouble" ? "in trouble" : standing}`,
     );
   return h(
     ".card.figure.wide",
@@ -45,13 +46,14 @@ function census(title, view, standings, counts) {
 export function overview(data) {
   const { resources, now } = data;
   const all = (view) => h("a", { href: href(view) }, "View all");
+  const title = data.confined ? "Groups of this namespace" : "Groups";
   const few = data.nodes?.length ? nodes.tiles(data.nodes) : nodes.noNodes();
   const listed = data.groups.length ? groups.groupList(data.groups, now) : groups.noGroups();
   return [
     h(
       ".figures",
-      census("Groups", "groups", groups.STANDINGS, data.groupCounts),
-      census("Nodes", "nodes", nodes.STANDINGS, data.nodeCounts),
+      census(title, "groups", "standing", groups.STANDINGS, data.groupCounts),
+      census("Nodes", "nodes", "state", nodes.states(data.nodeCounts), data.nodeCounts),
       resource("GPUs", "GPU", resources.GPU),
       resource("CPUs", "CPU", resources.CPU),
       resource("Memory", "memory", resources.memory),

@@ -1,7 +1,7 @@
 // The pieces that several screens share.
 
 import { h } from "./dom.js";
-import { amounts, capital, duration, moment, number, resources, sum } from "./format.js";
+import { amounts, capital, number, resources } from "./format.js";
 import { amended, href, route } from "./route.js";
 
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
@@ -9,10 +9,17 @@ export const empty = (...words) => h("p.empty", words);
 export const code = (text) => h("code", text);
 export const nodeLink = (node) => h("a.name", { href: href("node", { id: node.id }) }, node.name);
 
-export function groupLink(group) {
-  const scope = group.namespace !== "default" && h("span.scope", `${group.namespace}/`);
-  return h("a.name", { href: href("group", { id: group.id }) }, scope, h("bdi", group.name));
+function scopedLink(view, { id, namespace, name }) {
+  const scope = namespace !== "default" && h("span.scope", `${namespace}/`);
+  return h("a.name", { href: href(view, { id }) }, scope, h("bdi", name));
 }
+
+export const groupLink = (group) => scopedLink("group", group);
+export const jobLink = (job) => scopedLink("job", job);
+
+/** Says that a search has found nothing, or what is wrong with it. */
+export const noMatch = (noun, mistake) =>
+  empty(mistake ? `${capital(mistake)}.` : `No ${noun} matches.`);
 
 export function card(title, aside, ...content) {
   return h("section.card", h("header", h("h2", title), h(".aside", aside)), content);
@@ -59,60 +66,54 @@ export function meter(name, use) {
   return h(".meter", h("span", amounts(name, ...use)), bar(use[0] / use[1]));
 }
 
-/** A search box, and a choice among standings with their counts. */
-export function filters(placeholder, standings = [], counts = {}) {
-  const { q = "", standing: chosen = "" } = route().query;
-  const oninput = (event) => location.replace(amended({ q: event.target.value }));
-  const choice = (standing, total) =>
+export const filters = (...controls) => h(".filters", controls);
+
+const amend = (name) => (event) => location.replace(amended({ [name]: event.target.value }));
+
+/** A box for one part of the query. */
+export function field(name, label, attributes = {}) {
+  const value = route().query[name] ?? "";
+  return h("label", label, h("input", { type: "search", value, oninput: amend(name), ...attributes }));
+}
+
+/** A menu for one part of the query. `any` is the entry that leaves it out, if there is one. */
+export function select(name, label, values, any, chosen = route().query[name] ?? "") {
+  const option = (value) =>
+    h("option", { value, selected: value === chosen ? "" : null }, value || any);
+  const offered = new Set([...(any ? [""] : []), ...values, chosen]);
+  return h("label", label, h("select", { oninput: amend(name) }, [...offered].map(option)));
+}
+
+/** Links for one part of the query, with their counts if those are known. `first` leaves it out. */
+export function choices(name, first, values, counts) {
+  const chosen = route().query[name] ?? "";
+  const choice = (value) =>
     h(
       "a",
-      { href: amended({ standing }), "aria-current": standing === chosen ? "true" : null },
-      capital(standing || "all"),
-      total != null && h("span.faint", number(total)),
+      { href: amended({ [name]: value }), "aria-current": value === chosen ? "true" : null },
+      capital(value || first),
+      counts && h("span.faint", number(counts[value] ?? 0)),
     );
-  return h(
-    ".filters",
-    standings.length > 0 &&
-      h(
-        ".choices",
-        choice("", sum(Object.values(counts))),
-        standings.map((each) => choice(each, each === "removed" ? null : (counts[each] ?? 0))),
-      ),
-    h("input", { type: "search", placeholder, "aria-label": placeholder, value: q, oninput }),
-  );
+  return h(".choices", (values.includes("") ? values : ["", ...values]).map(choice));
 }
 
 export function pager({ page, pages, start, total }, shown) {
   const step = (label, to) =>
     to >= 1 && to <= pages ? h("a", { href: amended({ page: to }) }, label) : h("span", label);
+  const range = `${number(start + 1)}–${number(start + shown.length)}`;
   return (
     pages > 1 &&
     h(
       "footer.pager",
-      h("p", `${number(start + 1)}–${number(start + shown.length)} of ${number(total)}`),
+      h("p", total === null ? `${range} of more` : `${range} of ${number(total)}`),
       step("Previous", page - 1),
       step("Next", page + 1),
     )
   );
 }
 
-export function timeline(events, now, { named = true } = {}) {
-  if (!events.length) return empty("Nothing has happened yet.");
-  const entry = (event) =>
-    h(
-      `li.${event.kind.toLowerCase()}`,
-      h(
-        "p",
-        { title: event.text },
-        named ? [groupLink(event.group), " ", event.text] : capital(event.text),
-      ),
-      h("time", { title: moment(event.time) }, `${duration(now - event.time)} ago`),
-    );
-  return h("ol.timeline", events.map(entry));
-}
-
 /** Bundles, with a first column that says where each is or whose. */
-export function bundleTable({ bundles, place }, column, cell) {
+export function bundleTable({ bundles, place, hidden }, column, cell) {
   const row = (bundle) => [
     cell(bundle),
     bundle.index,
@@ -121,10 +122,9 @@ export function bundleTable({ bundles, place }, column, cell) {
   ];
   return card(
     "Bundles",
-    number(place.total),
-    bundles.length
-      ? table([column, "Index", "Holds", "GPU devices"], bundles.map(row))
-      : empty("No bundles are held."),
+    !hidden && number(place.total),
+    bundles.length > 0 && table([column, "Index", "Resources", "GPU devices"], bundles.map(row)),
+    hidden ? empty(hidden) : !bundles.length && empty("No bundles are held."),
     pager(place, bundles),
   );
 }

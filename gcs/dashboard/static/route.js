@@ -15,3 +15,15 @@ export function amended(changes) {
   const { view, query } = route();
   return href(view, { ...query, page: null, ...changes });
 }
+
+/** Whether the viewer has narrowed the present screen. */
+export const isFiltered = () => Object.keys(route().query).some((name) => name !== "page");
+
+/** Where the present screen's data is. Times go as Unix seconds, since only here is the zone known. */
+export function apiPath() {
+  const { view, query } = route();
+  for (const name of ["since", "until"]) {
+    if (query[name]) query[name] = Date.parse(query[name]) / 1000;
+  }
+  return `${view}?${new URLSearchParams(query)}`;
+}

@@ -31,10 +31,11 @@ class AutoscalerService:
         namespace = call.principal.namespace
 
         def snapshot() -> list[bytes]:
-            demand = self._state.scheduler.demand(clock.now())
-            if namespace is None:
-                return demand
-            return [r for r in demand if GangResourceRequest.FromString(r).namespace == namespace]
+            return [
+                waiting + GangResourceRequest(place=place).SerializeToString()
+                for place, waiting in enumerate(self._state.scheduler.demand(clock.now()), 1)
+                if not namespace or GangResourceRequest.FromString(waiting).namespace == namespace
+            ]
 
         response_type, revision = pb.GetPendingGangResourceRequestsResponse, self._state.revision
         call.finish(self._listings.page(request, response_type, namespace, snapshot, revision))

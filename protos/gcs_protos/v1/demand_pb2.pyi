@@ -136,6 +136,7 @@ class GangResourceRequest(google.protobuf.message.Message):
     OVER_QUOTA_FIELD_NUMBER: builtins.int
     NEW_NODES_ONLY_FIELD_NUMBER: builtins.int
     BARRED_MODELS_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
     placement_group_id: builtins.str
     """The waiting group."""
     kind: Global___GangResourceRequest.Kind.ValueType
@@ -164,6 +165,8 @@ class GangResourceRequest(google.protobuf.message.Message):
     """
     new_nodes_only: builtins.bool
     """What is free on the present nodes is guaranteed to other teams, so only new nodes can help."""
+    place: builtins.int
+    """Its place in the queue of all namespaces, from 1. PollCluster, which has them all, leaves it 0."""
     @property
     def options(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gcs_protos.v1.spec_pb2.SchedulingOption]:
         """Always the group's whole scheduling_strategy."""
@@ -210,9 +213,10 @@ class GangResourceRequest(google.protobuf.message.Message):
         over_quota: builtins.bool = ...,
         new_nodes_only: builtins.bool = ...,
         barred_models: collections.abc.Iterable[builtins.str] | None = ...,
+        place: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "missing", b"missing", "reservation", b"reservation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "barred_models", b"barred_models", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "lapsed_reservations", b"lapsed_reservations", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "new_nodes_only", b"new_nodes_only", "options", b"options", "over_quota", b"over_quota", "placement_group_id", b"placement_group_id", "priority", b"priority", "reservation", b"reservation", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_active_option_index", b"_active_option_index", "active_option_index", b"active_option_index", "allowed_options", b"allowed_options", "barred_models", b"barred_models", "claimed", b"claimed", "held", b"held", "infeasible", b"infeasible", "kind", b"kind", "lapsed_reservations", b"lapsed_reservations", "may_move", b"may_move", "missing", b"missing", "name", b"name", "namespace", b"namespace", "new_nodes_only", b"new_nodes_only", "options", b"options", "over_quota", b"over_quota", "place", b"place", "placement_group_id", b"placement_group_id", "priority", b"priority", "reservation", b"reservation", "waiting_seconds", b"waiting_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_active_option_index", b"_active_option_index"]) -> typing.Literal["active_option_index"] | None: ...
 
 Global___GangResourceRequest: typing_extensions.TypeAlias = GangResourceRequest

@@ -1,0 +1,31 @@
+"""The cluster's events as the page shows them."""
+
+from gcs.dashboard.query import Json
+from gcs_client import ClusterEvent
+from gcs_common.model.text import short
+
+KINDS = [kind.lower().replace("_", "-") for kind, number in ClusterEvent.Kind.items() if number]
+_NODES_NAMED = 2
+
+
+def describe(event: ClusterEvent) -> Json:
+    """An event, with the job, group, team or node that it is about."""
+    nodes = [
+        {"id": n.node_id, "name": n.name or short(n.node_id)} for n in event.nodes[:_NODES_NAMED]
+    ]
+    if id_ := event.job_id or event.placement_group_id:
+        about = "job" if event.job_id else "group"
+        subject = {"id": id_, "name": event.name or short(id_), "namespace": event.namespace}
+    elif event.namespace:
+        about, subject = "team", {"name": event.namespace}
+    else:
+        about, subject = "node", nodes.pop()
+    return {
+        "time": event.time,
+        "kind": ClusterEvent.Kind.Name(event.kind),
+        "text": event.description,
+        "about": about,
+        "subject": subject,
+        "nodes": nodes,
+        "moreNodes": max(0, len(event.nodes) - _NODES_NAMED),
+    }

@@ -1,0 +1,68 @@
+// What has happened, from the daemon's log or from one group's history.
+
+import { h } from "./dom.js";
+import { capital, count, duration, moment } from "./format.js";
+import * as parts from "./parts.js";
+import { href, isFiltered } from "./route.js";
+
+const { card, empty, field, nodeLink } = parts;
+
+export const OWN_TEAM = "Only this token's namespace";
+
+const LINKS = {
+  group: parts.groupLink,
+  job: parts.jobLink,
+  node: nodeLink,
+  team: ({ name }) => h("a.name", { href: href("teams") }, name),
+};
+
+/** Events, of which those from the log have a subject. With null, the token may read none. */
+export function timeline(events, now) {
+  if (!events) return empty("Events are hidden from this token.");
+  if (!events.length) return empty("Nothing has happened yet.");
+  const where = ({ nodes = [], moreNodes }) =>
+    nodes.length > 0 &&
+    h("span.where", nodes.map(nodeLink), moreNodes > 0 && count(moreNodes, "other"));
+  const entry = (event) =>
+    h(
+      `li.${event.kind.toLowerCase()}`,
+      h(
+        "p",
+        { title: event.text },
+        event.subject ? [LINKS[event.about](event.subject), " ", event.text] : capital(event.text),
+        where(event),
+      ),
+      h(
+        "time",
+        { title: moment(event.time) },
+        h("span", moment(event.time)),
+        `${duration(now - event.time)} ago`,
+      ),
+    );
+  return h("ol.timeline", events.map(entry));
+}
+
+export function events({ events, place, kinds, mistake, confined, now }) {
+  const none = mistake || isFiltered() ? parts.noMatch("event", mistake) : timeline([]);
+  return [
+    parts.filters(
+      parts.select("kind", "Kind", kinds, "Any"),
+      field("group", "Group or job", { placeholder: "Name, start* or id" }),
+      field("node", "Node", { placeholder: "Name, start* or id" }),
+      field("person", "Person", { placeholder: "A token's name" }),
+      field("namespace", "Namespace"),
+      field("since", "From", { type: "datetime-local" }),
+      field("until", "Until", { type: "datetime-local" }),
+    ),
+    card(
+      "History",
+      confined ? OWN_TEAM : "Newest first",
+      events?.length ? [timeline(events, now), parts.pager(place, events)] : none,
+    ),
+  ];
+}
+
+/** The page of a group or a node of which only events are left. */
+export function gone({ events, now }) {
+  return card("History", "Its record is no longer kept", timeline(events, now));
+}

@@ -1,0 +1,1 @@
+"""States, order and searches, worked out once for both the command line and the dashboard."""

@@ -16,7 +16,7 @@ from benchmarks.scale import GROUPS_PER_NODE, NODE, bystander_latency, populate
 from gcs.dashboard.passes import FOLDER, Passes
 from gcs.testing import LocalCluster
 
-SCREENS = ("overview", "groups?q=7f", "nodes?q=rack", "history")
+SCREENS = ("overview", "groups?q=7f", "nodes?q=rack", "teams", "history", "history?group=a*")
 
 
 def fetch(url: str, secret: str, method: str = "GET") -> bytes:

@@ -9,6 +9,7 @@ launches     this node's part of a gang; see also `ranks`, `output`, `barriers` 
 launch_table the launches that are remembered until their driver has taken their endings
 folders      where work starts; `chunks` unpacks snapshots, and `leftovers` keeps what work wrote
 process      a process tree, which runs under a `shim` with the variables of `environment`
+spawner      has the `fork_server` make each shim
 files        what processes read: their roster, and the deadline at which shims freeze them
 workers      a process tree that runs Python functions, in `worker_main`
 tail         the end of the output of the agent's own commands

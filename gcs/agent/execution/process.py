@@ -2,26 +2,26 @@
 
 import asyncio
 import fcntl
+import io
 import math
 import os
 import select
 import signal
 import socket
-import subprocess
-import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Protocol
 
 from gcs.agent.execution import shim
+from gcs.agent.execution.spawner import Spawner
 from gcs_common.model.errors import GcsError
 from gcs_protos.v1.work_pb2 import Ending
 
-_SHIM = (sys.executable, "-I", "-S", shim.__file__)
 _CHUNK = 1 << 16
 _TERMINAL_READS = 64
+
+_spawner = Spawner()
 
 
 class OutputSink(Protocol):
@@ -44,7 +44,7 @@ class ProcessTree:
         cwd: str | None,
         pass_fds: Sequence[int] = (),
         *,
-        stdin: int = subprocess.DEVNULL,
+        stdin: int | None = None,
         terminal: int | None = None,
         line_wait: float = math.inf,
         deadline: int | None = None,
@@ -67,23 +67,31 @@ class ProcessTree:
             self._control, control = socket.socketpair()
             ours.enter_context(self._control)
             theirs.enter_context(control)
-            descriptors = [control.fileno(), *([] if deadline is None else [deadline])]
-            self._shim = subprocess.Popen(
-                [*_SHIM, ",".join(map(str, descriptors)), *command],
-                stdin=stdin,
-                stdout=subprocess.PIPE if terminal is None else stdin,
-                stderr=subprocess.PIPE,
-                env={**env, "PWD": cwd} if cwd else env,
-                cwd=cwd,
-                pass_fds=[*descriptors, *pass_fds],
-                start_new_session=True,
+            if stdin is None:
+                theirs.callback(os.close, stdin := os.open(os.devnull, os.O_RDWR))
+
+            def pipe() -> tuple[io.FileIO, int]:
+                reader, writer = os.pipe()
+                theirs.callback(os.close, writer)
+                return ours.enter_context(io.FileIO(reader)), writer
+
+            if terminal is None:
+                output, stdout = pipe()
+            else:
+                output, stdout = ours.enter_context(io.FileIO(os.dup(terminal))), stdin
+            errors, stderr = pipe()
+            self.shim_pid = _spawner.spawn(
+                command,
+                {**env, "PWD": cwd} if cwd else env,
+                cwd or os.curdir,
+                {0: stdin, 1: stdout, 2: stderr} | {number: number for number in pass_fds},
+                control.fileno(),
+                deadline,
             )
             ours.pop_all()
-        self.shim_pid = self._shim.pid
-        stdout = self._shim.stdout if terminal is None else os.fdopen(os.dup(terminal), "rb")
-        self._pipes = [pipe for pipe in (stdout, self._shim.stderr) if pipe]
+        self._pipes = (output, errors)
         self._partial_lines = {pipe.fileno(): b"" for pipe in self._pipes}
-        self._stderr = self._pipes[1].fileno()
+        self._stderr = errors.fileno()
         self._written = select.poll()
         self._unchecked = 0
         """The bytes read since the sink last had room."""
@@ -173,16 +181,7 @@ class ProcessTree:
             report = self._control.recv(16)
         self._loop.remove_reader(self._control)
         self._control.close()
-        reaped = self._loop.run_in_executor(None, self._reap, report)
-        reaped.add_done_callback(lambda _: self._finish(reaped.result(), b"!" in report))
-
-    def _reap(self, report: bytes) -> int:
-        """Wait for the shim. If it was killed before it could report, kill its session."""
-        # Until it is waited for, its id cannot come to mean another session.
-        while not report and _kill_session(self.shim_pid):
-            time.sleep(0.01)
-        own_code = self._shim.wait()
-        return int(report.rstrip(b"!") or own_code)
+        self._finish(*shim.parse_report(report))
 
     def _finish(self, exit_code: int, preempted: bool) -> None:
         if self._pause is not None:
@@ -211,18 +210,6 @@ def not_started(error: Exception) -> Ending:
     """The exit status of work whose start raised this, even if that is the agent's own fault."""
     expected = isinstance(error, GcsError | OSError | ValueError)
     return Ending(kind=Ending.NOT_STARTED, detail=str(error) if expected else repr(error))
-
-
-def _kill_session(leader: int) -> bool:
-    """Kill the members of a session, and say whether any had yet to end."""
-    found = False
-    for entry in Path("/proc").iterdir():
-        with suppress(OSError, ValueError):
-            if os.getsid(pid := int(entry.name)) == leader:
-                state = (entry / "stat").read_bytes().rpartition(b") ")[2][:1]
-                os.kill(pid, signal.SIGKILL)
-                found |= state != b"Z"
-    return found
 
 
 def _oom_kills() -> str:

@@ -1,15 +1,15 @@
 """Runs a command, and ends every process that descends from it when it or the agent ends.
 
-The agent starts this as a script, with a socket and the command as arguments. Each byte from the
-socket is a signal for the command, and its end means "kill". The command's exit code is written
-back once no descendant is left. Work also gets a file with a deadline, and is frozen while that is
-past. One shim runs for each process, so it imports little.
+The fork server makes one for each process, with a socket to the agent. Each byte from the socket is
+a signal for the command, and its end means "kill". The command's exit code is written back once no
+descendant is left. Work also gets a file with a deadline, and is frozen while that is past. Each
+fork copies this module and its imports, so those are few.
 """
 
-import _signal as signal  # type: ignore[import-not-found]  # The usual module takes 5 ms to import.
 import ctypes
 import os
 import select
+import signal
 import sys
 import time
 
@@ -17,10 +17,14 @@ WITHDRAWN = 0
 """Says that the last signal no longer asks the command to end."""
 MERELY = 0x80
 """Is added to a signal that never did."""
+CAUGHT = (
+    *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM),
+    *(signal.SIGPIPE, signal.SIGXFSZ),
+)
+"""These end no shim. They are not ignored, since the command would inherit that."""
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
 _SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
 _FILTER_MILLISECONDS = 2000
 _DEADLINE_MILLISECONDS, _THAW_MILLISECONDS = 1000, 50
@@ -85,25 +89,24 @@ class _Freezer:
         return bool(poll.poll(milliseconds))
 
 
-def main(command: list[str], control: int, deadline: int | None = None) -> None:
+def main(
+    command: list[bytes], env: dict[bytes, bytes], control: int, deadline: int | None = None
+) -> None:
     """Run a command, and report its exit code once no descendant is left."""
-    for descriptor in (control, deadline):
-        if descriptor is not None:
-            os.set_inheritable(descriptor, False)
     if not (freezer := _Freezer(control, deadline)).may_start():
-        os.write(control, str(-signal.SIGKILL).encode())
+        report(control, -signal.SIGKILL)
         return
     # Orphans come here and not to init, so none escapes by forking twice or leaving its session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
     received: set[int] = set()
-    for number in (signal.SIGCHLD, *_SHIELDED):
+    for number in CAUGHT:
         signal.signal(number, lambda number, _: received.add(number))
     started, starting = os.pipe()
     child = os.fork()
     if not child:
-        _exec(command)
+        _exec(command, env)
     # Until the command has replaced the child, the handlers above would swallow its signals.
     os.close(starting)
     os.read(started, 1)
@@ -120,11 +123,31 @@ def main(command: list[str], control: int, deadline: int | None = None) -> None:
                 _send(pid, signal.SIGKILL)
             _wait_for([wakeup], 10)
     # Unless it uses cgroups, Slurm warns of preemption by signalling every process of the job.
-    preempted = signal.SIGTERM in received and "SLURM_JOB_ID" in os.environ
-    os.write(control, str(codes[child]).encode() + b"!" * preempted)
+    report(control, codes[child], signal.SIGTERM in received and b"SLURM_JOB_ID" in env)
 
 
-def _exec(command: list[str]) -> None:
+def report(control: int, exit_code: int, preempted: bool = False) -> None:
+    """Tell the agent that no process is left."""
+    os.write(control, b"%d %d " % (exit_code, preempted))
+
+
+def parse_report(written: bytes) -> tuple[int, bool]:
+    """The arguments of the first `report`. With none, the fork server has been killed too."""
+    exit_code, preempted, *_ = map(int, written.split()[:2] or (-signal.SIGKILL, False))
+    return exit_code, bool(preempted)
+
+
+def kill_session(leader: int) -> bool:
+    """Kill the members of a session, and say whether any had yet to end."""
+    found = False
+    for pid, (state, _, _, session, *_) in _processes():
+        if int(session) == leader:
+            _send(pid, signal.SIGKILL)
+            found |= state != b"Z"
+    return found
+
+
+def _exec(command: list[bytes], env: dict[bytes, bytes]) -> None:
     try:
         if os.isatty(0):
             os.login_tty(0)
@@ -134,9 +157,10 @@ def _exec(command: list[str]) -> None:
         # If the machine runs out of memory, the kernel should pick work and not the agent.
         if os.access(score := "/proc/self/oom_score_adj", os.W_OK):
             os.write(os.open(score, os.O_WRONLY), b"1000")
-        os.execvp(command[0], command)
+        os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:
-        print(f"cannot run {command[0]!r}: {error}", file=sys.stderr, flush=True)
+        cause = getattr(error, "strerror", error)
+        print(f"cannot run {os.fsdecode(command[0])!r}: {cause}", file=sys.stderr, flush=True)
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
@@ -234,10 +258,16 @@ def _handles(pid: int, number: int) -> bool:
 def _family() -> dict[int, list[int]]:
     """The children of each process."""
     family: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):  # noqa: PTH208
-        if fields := _read(pid, "stat").rpartition(b") ")[2].split():
-            family.setdefault(int(fields[1]), []).append(pid)
+    for pid, fields in _processes():
+        family.setdefault(int(fields[1]), []).append(pid)
     return family
+
+
+def _processes() -> list[tuple[int, list[bytes]]]:
+    """Each one's id, with its state, parent, process group, session and further fields."""
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))  # noqa: PTH208
+    stats = ((pid, _read(pid, "stat").rpartition(b") ")[2]) for pid in pids)
+    return [(pid, stat.split(maxsplit=4)) for pid, stat in stats if stat]
 
 
 def _descendants() -> list[int]:
@@ -291,11 +321,3 @@ def _reap(codes: dict[int, int]) -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-if __name__ == "__main__":
-    try:  # noqa: SIM105
-        main(sys.argv[2:], *map(int, sys.argv[1].split(",")))
-    except ConnectionError:
-        pass  # The agent has died, and the command has been ended.
-    os._exit(0)

@@ -57,6 +57,8 @@ def _run(command: Sequence[object], cluster: LocalCluster, **env: str) -> str:
 
 def _launches(form: Form, cluster: LocalCluster) -> Iterator[Row]:
     megabytes, count = form.pick(1, 50, 50), form.pick(8, 100, 1000)
+    # The peers' rates are steady, and a thousand jobs would take each of them many minutes.
+    for_slurm, for_ray = form.pick(0, 40, 100), form.pick(0, 4, 12)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for number in range(10 * megabytes):
@@ -67,7 +69,7 @@ def _launches(form: Form, cluster: LocalCluster) -> Iterator[Row]:
             slurm = stack.enter_context(run_slurm({"n1": f"CPUs={CPUS}"}, EAGER_SLURM))
             ray = stack.enter_context(ray_jobs_cluster({"CPU": CPUS}))
             launchers.append([BIN / "ray", "job", "submit", f"--address={ray}", "--working-dir=."])
-            arrays += [partial(_slurm_array, slurm, count), partial(_ray_array, ray, count // 50)]
+            arrays += [partial(_slurm_array, slurm, for_slurm), partial(_ray_array, ray, for_ray)]
         firsts = (partial(_first_line, launcher, folder, cluster) for launcher in launchers)
         times = alternate(form.pick(1, 3, 7), *firsts)
         work = f"Command line to first line, edited script in {megabytes} MB; beside Ray Jobs"
@@ -77,8 +79,8 @@ def _launches(form: Form, cluster: LocalCluster) -> Iterator[Row]:
     ours, *peers = zip(*rounds, strict=True)
     work = f"An array of {count:,} empty jobs"
     if peers:
-        yield Row(f"{work}; beside Slurm", "jobs/s", ours, peers[0], 2)
-        yield Row(f"The same; beside Ray Jobs with {count // 50}", "jobs/s", ours, peers[1], 30)
+        yield Row(f"{work}; beside Slurm with {for_slurm}", "jobs/s", ours, peers[0], 2)
+        yield Row(f"The same; beside Ray Jobs with {for_ray}", "jobs/s", ours, peers[1], 30)
     else:
         yield Row(work, "jobs/s", ours)
 

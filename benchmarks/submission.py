@@ -188,6 +188,10 @@ def _at_rest(waiting: int, running: int, form: Form) -> Iterator[Row]:
         yield Row(f"{work} memory", "MB", [daemon.memory_info().rss / 1e6], target=1000)
         added = daemon.num_threads() + daemon.num_fds() - before
         yield Row(f"{work} threads and descriptors, beyond those for four jobs", "more", [added])
+        # Notice to all at once would have each of thousands of shims read every process.
+        for job in client.jobs(state="running"):
+            job.cancel(kill=True)
+            job.result(TIMEOUT)
 
 
 def _listing(count: int, form: Form) -> Row:

@@ -26,7 +26,7 @@ CAUGHT = (
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
-_FILTER_MILLISECONDS = 2000
+_FILTER_MILLISECONDS, _KILL_MILLISECONDS = 2000, 1000
 _DEADLINE_MILLISECONDS, _THAW_MILLISECONDS = 1000, 50
 _FOREVER = 1 << 62
 
@@ -117,6 +117,10 @@ def main(
         # Children first, since the kernel continues a stopped process group that is orphaned.
         for pid in reversed(_descendants() if freezer.stopped else []):
             _send(pid, signal.SIGKILL)
+        # Usually that is all of them. A scan reads every process, and many shims may end at once.
+        if child not in codes:
+            _send(-child, signal.SIGKILL)
+            _wait_for([wakeup], _KILL_MILLISECONDS)
         while _reap(codes):
             # Their ids cannot be reused before `_reap`, so they are safe to kill.
             for pid in _family().get(os.getpid(), ()):

@@ -68,8 +68,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for nodes, mean in itertools.product(arguments.nodes, arguments.means):
         for gang in sorted({1, max(1, nodes // 2)}):
             drain, cells = drain_time(gang, mean), []
+            # A large gang's wait varies less, and takes far longer to simulate.
+            seeds = range(max(1, arguments.seeds * 8 // max(gang, 8)))
             for priority in (100, 0):
-                waits = [wait_of(nodes, gang, mean, priority, s) for s in range(arguments.seeds)]
+                waits = [wait_of(nodes, gang, mean, priority, seed) for seed in seeds]
                 cells.append(f"{statistics.fmean(waits) / drain:.2f}")
             minutes = f"{mean / 60:.0f} min | {drain / 60:.0f} min"
             print(f"| {nodes} | {gang} | {minutes} | {' | '.join(cells)} |", flush=True)

@@ -203,10 +203,16 @@ class Scheduler:
             sickness.work_failed(self._state, group, node)
             self._cycle.reconciler.reconcile(group)
 
+    def work_failed_for_good(self, group_id: str, node_id: str) -> None:
+        """Learn that the job which owns a group failed on a node, and has no restart left."""
+        group, node = self._state.groups.get(group_id), self._state.nodes.get(node_id)
+        if group and node and node in group.nodes:
+            sickness.work_failed_for_good(self._state, group, node)
+
     def work_succeeded(self, group_id: str, node_ids: Iterable[str]) -> None:
         """Learn that a job succeeded on some nodes of a group."""
         state, group = self._state, self._state.groups.get(group_id)
-        if group and group.status.placement and (state.accusers or state.sick):
+        if group and group.status.placement and (state.accusers or state.sick or state.streaks):
             nodes = dict.fromkeys(filter(None, map(state.nodes.get, node_ids)))
             sickness.work_succeeded(state, group, nodes)
 

@@ -47,7 +47,7 @@ def run_jobs(world, count, at_once, fails, restarts=3, ticks=5, fails_after=1, t
             if (is_bad := fails(group.nodes[0], progress[0])) and progress[1] >= fails_after:
                 failures.append(group.nodes[0])
                 live[group] = [progress[0] + 1, 0]
-                (world.fail if progress[0] < restarts else world.remove)(group)
+                (world.fail if progress[0] < restarts else world.fail_for_good)(group)
             elif not is_bad and progress[1] >= ticks:
                 world.succeed(group)
                 succeeded += 1
@@ -80,6 +80,49 @@ def test_a_script_that_fails_everywhere_marks_no_node_and_is_not_kept_waiting(
     succeeded, failures = run_jobs(world, 8, at_once, lambda *_: True)
     assert (succeeded, len(failures)) == (0, 32) and not marked(world)
     assert world.now - began <= (25 if at_once else 40)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_sick_node_does_not_swallow_the_jobs_that_have_no_restarts(world, at_once, gpus):
+    world.add_nodes("abcd", GPU=gpus)
+    succeeded, failures = run_jobs(world, 20, at_once, lambda node, _: node == "a", restarts=0)
+    assert succeeded >= 16 and failures and marked(world) <= {"a"}
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_a_bad_script_without_restarts_leaves_no_mark(world, at_once, gpus):
+    world.add_nodes("abcdef", GPU=gpus)
+    for node_id in "def":
+        create_on(world, node_id, gpu(gpus))
+    world.wait(61)
+    _, failures = run_jobs(world, 20, at_once, lambda *_: True, restarts=0)
+    assert len(failures) == 20 and not marked(world)
+
+
+def test_a_streak_in_a_long_sweep_closes_its_node_briefly_and_a_success_ends_it(world):
+    world.add_nodes("ab", GPU=1)
+    create_on(world, "b", array_id="sweep")
+    world.wait(3600)
+    for _ in range(2):
+        world.fail_for_good(world.create(gpu(1), array_id="sweep"))
+    for seconds in (60, 240, 960, 960):
+        assert not avoided(world)
+        world.fail_for_good(world.create(gpu(1), array_id="sweep"))
+        world.wait(seconds - 1)
+        assert avoided(world) == {"a"}
+        world.wait(1)
+    world.succeed(world.create(gpu(1), owner="bob"))
+    assert not marked(world)
+
+
+def test_one_owners_streak_does_not_move_the_work_of_another(world):
+    world.add_nodes("ab", GPU=4)
+    create_on(world, "a", owner="bob")
+    for _ in range(2):
+        world.fail_for_good(world.create(gpu(1), owner="ann"))
+    assert [world.create(gpu(1), owner=owner).nodes for owner in ("bob", "ann")] == [["a"], ["b"]]
 
 
 def test_a_script_that_fails_only_at_first_closes_a_quarter_at_most(world):
@@ -257,6 +300,7 @@ def test_the_invariants_hold_as_jobs_fail_in_any_group(seed):
         *[create, lambda: to_some_group(lambda g: world.fail(g, rng.choice(g.nodes) or "a"))] * 4,
         *[lambda: to_some_group(world.succeed)] * 2,
         lambda: to_some_group(rng.choice([world.pause, world.finish_work, world.remove])),
+        lambda: to_some_group(world.fail_for_good),
         lambda: on_node(world.drain, *[world.undrain] * 3),
         lambda: on_node(lambda id_: world.set_health(id_, rng.choice(["", "", "bad"]))),
         lambda: setattr(world, "silent", set(rng.sample("abc", rng.randrange(2)))),

@@ -167,6 +167,11 @@ class World(invariants.Books):
         """Have a group's job fail, with a restart left."""
         self.do(self.scheduler.work_failed, group.id, node_id or group.nodes[0])
 
+    def fail_for_good(self, group):
+        """Have a group's job fail, with no restart left."""
+        self.scheduler.work_failed_for_good(group.id, group.nodes[0])
+        self.remove(group)
+
     def succeed(self, group):
         self.scheduler.work_succeeded(group.id, group.nodes)
         self.remove(group)

@@ -57,3 +57,10 @@ def test_a_sick_node_is_learned_and_a_bad_script_is_not_held_against_any(
     whole = client.placement_group([{"CPU": 2}] * 4)
     assert "The node sick is avoided" in whole.explain().summary
     assert "in use" in gcs("enable-node", "sick") and whole.wait(60) and not marked(client)
+
+
+def test_jobs_without_restarts_stop_going_to_a_node_that_fails_them(client, start_node):
+    start_node("sick", SICK="yes")
+    assert client.placement_group([{"CPU": 1}]).wait(60), "packing now prefers the sick node"
+    start_node("sound")
+    assert [client.submit(FAILS_IF_SICK).result(120) for _ in range(4)] == [1, 1, 0, 0]

@@ -3,6 +3,9 @@
 A failure says nothing by itself, since most are the script's fault. It stands as an accusation
 until the job succeeds elsewhere, which proves it, or like work succeeds on the node, which clears
 it. Jobs can take hours to do either, so a node that several accuse is avoided meanwhile.
+
+A job without restarts can prove nothing. Yet a node that fails such jobs at once is always free,
+and would be given the whole queue, so a streak of those is compared with the jobs sent with them.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,7 +17,7 @@ from gcs.core.slicing import SLICE, Budget
 from gcs.core.state import node_transitions, transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, WorkFailure
-from gcs.core.state.node import NodeInfo
+from gcs.core.state.node import FailureStreak, NodeInfo
 from gcs.core.state.spec import Phase
 from gcs_common.model.quantities import GPU
 from gcs_protos.v1.group_pb2 import Notice
@@ -30,6 +33,8 @@ _STAND_BACK = 1.0
 _TOGETHER = 60.0
 _GROWTH, _MOST_GROWTHS = 4, 5
 _ACCUSERS = 2
+_STREAK, _MOST_STREAK_GROWTHS = 3, 2
+"""A streak may be a run of bad parameters in a sweep, so it never closes a node for long."""
 _ONCE_SICK = "jobs that had failed here then succeeded elsewhere"
 _PEERS_SCANNED = 1000
 _SEARCH_SLICES = 4
@@ -67,6 +72,29 @@ def work_failed(state: ClusterState, group: Group, node: NodeInfo) -> None:
         _strike(state, node, f"{jobs} failed here, and nowhere else so far", proven=False)
 
 
+def work_failed_for_good(state: ClusterState, group: Group, node: NodeInfo) -> None:
+    """A group's job has failed on one of its nodes, and has no restart left."""
+    now, placement, owner = state.clock.now, group.status.placement, group.spec.full_owner
+    assert placement
+    if group.status.failures or now - placement.time >= _RECENT:
+        return
+    streak = state.streaks.pop(node, None)
+    if streak is None or not _is_recent(state, node, streak):
+        streak = FailureStreak()
+    state.streaks[node] = streak = streak.extended(owner, _uses_gpus(group), now)
+    is_due = streak.length >= _STREAK and now >= node.record.sickness.until
+    if not (is_due or state.sick):
+        return
+    bad = [n for n, s in state.streaks.items() if owner in s.owners and _is_recent(state, n, s)]
+    good = {n for peer in _submitted_with(state, group) for n in peer.nodes}.difference(bad)
+    if len(bad) > max(1, len(good)):
+        for other in bad:
+            _acquit(state, other)
+    elif is_due and any(other.kind == node.kind for other in good.difference(group.nodes)):
+        cause = f"{streak.length:,} jobs in a row failed here, while others like them run elsewhere"
+        _strike(state, node, cause, proven=False, most_growths=_MOST_STREAK_GROWTHS)
+
+
 def work_succeeded(state: ClusterState, group: Group, nodes: Collection[NodeInfo]) -> None:
     """A job has succeeded on some of a group's nodes."""
     now, placement = state.clock.now, group.status.placement
@@ -82,6 +110,9 @@ def work_succeeded(state: ClusterState, group: Group, nodes: Collection[NodeInfo
         for accuser in list(state.accusers.get(node.id, ())):
             if _uses_gpus(group) or not _uses_gpus(accuser):
                 _clear(state, accuser, node)
+        if (streak := state.streaks.get(node)) and (_uses_gpus(group) or not streak.uses_gpus):
+            del state.streaks[node]
+            _acquit(state, node)
         sickness = node.record.sickness
         if sickness.count and now >= sickness.until and (_uses_gpus(group) or not node.kind):
             node_transitions.set_sickness(state, node, _lessened(state, sickness, 1))
@@ -90,6 +121,7 @@ def work_succeeded(state: ClusterState, group: Group, nodes: Collection[NodeInfo
 def enable(state: ClusterState, node: NodeInfo) -> None:
     """Forget all that speaks against a node."""
     node_transitions.set_sickness(state, node, Sickness())
+    state.streaks.pop(node, None)
     for accuser in list(state.accusers.get(node.id, ())):
         _clear(state, accuser, node)
 
@@ -140,12 +172,25 @@ def _renew(state: ClusterState, node: NodeInfo) -> None:
 def _runs_well_elsewhere(state: ClusterState, group: Group, node: NodeInfo) -> bool:
     """Whether a job, or one that was submitted along with it, is running on other nodes."""
     return any(
-        peer.nodes
-        and node not in peer.nodes
-        and peer.failed_on <= {node.id}
-        and abs(peer.status.create_time - group.status.create_time) < _TOGETHER
-        for peer in _peers(state, group)
+        peer.nodes and node not in peer.nodes and peer.failed_on <= {node.id}
+        for peer in _submitted_with(state, group)
     )
+
+
+def _submitted_with(state: ClusterState, group: Group) -> list[Group]:
+    """A group, and those of its peers that are likely to run the same script."""
+    array_id, created = group.spec.array_id, group.status.create_time
+    return [
+        peer
+        for peer in _peers(state, group)
+        if peer.spec.array_id == array_id
+        and (array_id or abs(peer.status.create_time - created) < _TOGETHER)
+    ]
+
+
+def _is_recent(state: ClusterState, node: NodeInfo, streak: FailureStreak) -> bool:
+    """The time for which the node was avoided does not count, since nothing could fail there."""
+    return state.clock.now - max(streak.time, node.record.sickness.until) < _RECENT
 
 
 def _may_never_have_worked(failure: WorkFailure) -> bool:
@@ -179,8 +224,8 @@ def _if_failing_widely(state: ClusterState, group: Group) -> list[Group]:
 def _peers(state: ClusterState, group: Group) -> list[Group]:
     """A group, and those of its owner that are among the last to have been placed."""
     latest = dict.fromkeys([group, *islice(reversed(state.placed), _PEERS_SCANNED)])
-    namespace, owner = group.spec.namespace, group.spec.owner
-    return [g for g in latest if g.spec.owner == owner and g.spec.namespace == namespace]
+    owner = group.spec.full_owner
+    return [peer for peer in latest if peer.spec.full_owner == owner]
 
 
 def _accusers(state: ClusterState, node_id: str) -> list[Group]:
@@ -194,9 +239,13 @@ def _set_failures(state: ClusterState, group: Group, failures: tuple[WorkFailure
         return
     transitions.set_failures(state, group, failures)
     for node in filter(None, (state.nodes.get(failure.node_id) for failure in before)):
-        if (sickness := node.record.sickness).unproven and not _accusers(state, node.id):
-            acquitted = _lessened(state, sickness, sickness.unproven)
-            node_transitions.set_sickness(state, node, acquitted)
+        _acquit(state, node)
+
+
+def _acquit(state: ClusterState, node: NodeInfo) -> None:
+    """Take back what is unproven of a node's record, unless a job may yet prove it."""
+    if (sickness := node.record.sickness).unproven and not _accusers(state, node.id):
+        node_transitions.set_sickness(state, node, _lessened(state, sickness, sickness.unproven))
 
 
 def _cleared(failures: Iterable[WorkFailure]) -> tuple[WorkFailure, ...]:
@@ -219,9 +268,17 @@ def _convict(state: ClusterState, node: NodeInfo, failure: WorkFailure, other: N
         node_transitions.set_sickness(state, node, proven)
 
 
-def _strike(state: ClusterState, node: NodeInfo, cause: str, *, proven: bool) -> None:
+def _strike(
+    state: ClusterState,
+    node: NodeInfo,
+    cause: str,
+    *,
+    proven: bool,
+    most_growths: int = _MOST_GROWTHS,
+) -> None:
     old = node.record.sickness
-    new = Sickness(count=old.count + 1, until=_end(state, old.count + 1), cause=cause)
+    until = _end(state, min(old.count, most_growths) + 1)
+    new = Sickness(count=old.count + 1, until=until, cause=cause)
     new.unproven = 0 if proven else old.unproven + 1
     node_transitions.set_sickness(state, node, new)
     renew_when_due(state, node)

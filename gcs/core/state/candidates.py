@@ -1,6 +1,7 @@
 """The searches that a pending request stands for."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from gcs.core.placement import Candidate
 from gcs.core.state.cluster import ClusterState
@@ -8,6 +9,8 @@ from gcs.core.state.group import Group, PendingRequest, RequestKind
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import Held
 from gcs_common.model.requirements import Bundle
+
+_STREAKS_HEEDED, _STREAK_SECONDS = 8, 600.0
 
 
 def candidates_of(state: ClusterState, request: PendingRequest) -> list[Candidate]:
@@ -36,9 +39,13 @@ def candidates_to_try(state: ClusterState, request: PendingRequest) -> list[Cand
 
 def doubted_nodes(state: ClusterState, group: Group) -> frozenset[str]:
     """The ids of the nodes that a group takes only if its option fits no others."""
-    if not (state.sick or group.status.failures):
+    if not (state.sick or state.streaks or group.status.failures):
         return frozenset()
-    return group.failed_on.union(node.id for node in state.sick)
+    # Otherwise packing would send each of an owner's jobs to where the last ones failed.
+    since, owner = state.clock.now - _STREAK_SECONDS, group.spec.full_owner
+    latest = islice(reversed(state.streaks.items()), _STREAKS_HEEDED)
+    failing = [node for node, s in latest if s.length > 1 and s.time > since and owner in s.owners]
+    return group.failed_on.union(node.id for node in (*state.sick, *failing))
 
 
 def whole_options(state: ClusterState, group: Group, indexes: Iterable[int]) -> list[Candidate]:

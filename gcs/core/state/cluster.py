@@ -12,7 +12,7 @@ from gcs.core.state.accounts import Account, Accounts
 from gcs.core.state.clock import Clock
 from gcs.core.state.events import Event, NodeEvent
 from gcs.core.state.group import Group
-from gcs.core.state.node import NodeInfo
+from gcs.core.state.node import FailureStreak, NodeInfo
 from gcs.core.state.reservations import Reservations
 from gcs_common.model.quantities import CPU, GPU
 from gcs_protos.v1.node_pb2 import Holding
@@ -79,6 +79,8 @@ class ClusterState:
         """The nodes that are avoided, or were lately."""
         self.accusers: dict[str, dict[Group, None]] = {}
         """By node id, the groups that have a failure there which is not cleared."""
+        self.streaks: dict[NodeInfo, FailureStreak] = {}
+        """The latest last. They are not stored, since a few jobs bring one back."""
         self.returning: set[NodeInfo] = set()
         """Restored nodes that are expected to attach again in a moment."""
 

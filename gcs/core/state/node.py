@@ -1,5 +1,7 @@
 """A node as the scheduler knows it. Its free capacity is in `placement.Cluster`."""
 
+from typing import NamedTuple
+
 from gcs.core.state.events import NodeName
 from gcs_common.model import limits
 from gcs_common.model.labels import ACCELERATOR_TYPE
@@ -13,6 +15,21 @@ from gcs_protos.v1.node_pb2 import Node
 def total_of(record: Node) -> dict[str, int]:
     """What a node offers, in units."""
     return dict(parse_resources(record.resources_total, "", limits.RESOURCES_PER_NODE))
+
+
+class FailureStreak(NamedTuple):
+    """Jobs without restarts that failed soon after their start, one after another, on one node."""
+
+    length: int = 0
+    owners: frozenset[tuple[str, str]] = frozenset()
+    uses_gpus: bool = False
+    time: float = 0.0
+    """When the last one failed."""
+
+    def extended(self, owner: tuple[str, str], uses_gpus: bool, now: float) -> "FailureStreak":
+        """The streak after one more."""
+        owners = self.owners | {owner}
+        return FailureStreak(self.length + 1, owners, self.uses_gpus or uses_gpus, now)
 
 
 class NodeInfo:

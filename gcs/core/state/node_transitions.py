@@ -79,6 +79,7 @@ def mark_dead(state: ClusterState, node: NodeInfo, cause: str) -> None:
     _stop_expecting(state, node)
     state.offer([node])
     state.failing.pop(node, None)
+    state.streaks.pop(node, None)
     state.kinds[node.kind] -= 1
     state.admins_only.discard(node)
     _track_sickness(state, node)

@@ -21,6 +21,11 @@ class GroupSpec(NamedTuple):
     by_user: bool = False
 
     @property
+    def full_owner(self) -> tuple[str, str]:
+        """Its namespace and owner."""
+        return self.namespace, self.owner
+
+    @property
     def options(self) -> tuple[OptionSpec, ...]:
         """What it may be given."""
         return self.requirements.options_for_users if self.by_user else self.requirements.options

@@ -262,8 +262,11 @@ class JobController(Observer):
         attempt, group_id = job.attempts[-1], job.placement_group_id
         if job.state == JobRecord.SUCCEEDED:
             self._scheduler.work_succeeded(group_id, (n.endpoint.node_id for n in attempt.nodes))
-        elif job.owns_group and not job.end_time and (node_id := failed_node(attempt)):
-            self._scheduler.work_failed(group_id, node_id)
+        elif job.owns_group and (node_id := failed_node(attempt)):
+            if not job.end_time:
+                self._scheduler.work_failed(group_id, node_id)
+            elif job.state == JobRecord.FAILED:
+                self._scheduler.work_failed_for_good(group_id, node_id)
 
     # Jobs that have no group yet, and arrays
 

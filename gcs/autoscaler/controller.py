@@ -23,6 +23,7 @@ from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, GcsError, NotFound
 from gcs_common.model.nodes import is_faulty
 from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
+from gcs_protos.v1.node_pb2 import Node
 
 log = structlog.get_logger()
 
@@ -173,11 +174,20 @@ class Autoscaler:
             if is_faulty(node) and not node.HasField("drain_deadline"):
                 since = self._unhealthy_since[instance.id] = earlier.get(instance.id, now)
                 if now - since >= _UNHEALTHY_SECONDS:
-                    cause = f"a node's health check fails ({node.health_failure})"
-                    cause = cause if node.unhealthy else f"a node is sick ({node.sickness.cause})"
-                    self._fleet.failed(instance.node_type, cause, now)
-                    with suppress(NotFound):
-                        self._api.drain_node(node.node_id).result()
+                    with suppress(FailedPrecondition, NotFound):
+                        self._replace(instance, node, now)
+
+    def _replace(self, instance: Instance, node: Node, now: float) -> None:
+        """A script can get a node avoided, and must not cost others their work or their type."""
+        if node.unhealthy:
+            self._api.drain_node(node.node_id).result()
+            cause = f"a node's health check fails ({node.health_failure})"
+            self._fleet.failed(instance.node_type, cause, now)
+        elif node.HasField("idle_since"):
+            self._api.drain_node(node.node_id, only_if_idle=True).result()
+            if not node.sickness.unproven:
+                cause = f"a node is sick ({node.sickness.cause})"
+                self._fleet.failed(instance.node_type, cause, now)
 
     def _terminate(self, instance: Instance, cause: str) -> None:
         log.info("terminating", instance=instance.id, node_type=instance.node_type, cause=cause)

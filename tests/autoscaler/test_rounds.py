@@ -474,6 +474,32 @@ def test_an_unhealthy_node_is_replaced(client, cloud, scaler):
     assert cloud.ids(State.STOPPING) == [sick] and cloud.up() == {"a": 1} and group.wait()
 
 
+def test_an_avoided_node_is_replaced_only_once_its_groups_have_ended(
+    client, cloud, scaler, monkeypatch
+):
+    run = scaler(kind("a", min=1))
+    run(0)
+    cloud.boot()
+    (sick,) = cloud.ids()
+    group = client.placement_group(**on("a"))
+    assert group.wait()
+    poll = client.api.poll_cluster
+
+    def poll_and_avoid(*arguments):
+        for node in (answer := poll(*arguments)).result().nodes:
+            node.avoided = node.instance_id == sick
+        return answer
+
+    monkeypatch.setattr(client.api, "poll_cluster", poll_and_avoid)
+    run(10)
+    run(200)
+    assert not client.nodes()[0].HasField("drain_deadline")
+    client.remove_placement_group(group)
+    eventually(lambda: client.nodes()[0].HasField("idle_since"))
+    run(201)
+    assert cloud.ids(State.STOPPING) == [sick]
+
+
 def test_a_type_whose_nodes_are_for_admins_only_is_not_bought_for_users(
     gcs_cluster, client, cloud, scaler
 ):

@@ -63,6 +63,11 @@ def test_its_commands_and_settings_make_a_cluster(deployment, tmp_path):
         assert client.placement_group([{"CPU": 0.1}]).wait()
 
 
+def test_the_nodes_unit_lets_nccl_lock_memory():
+    lines = (DEPLOY / "systemd" / "gcs-node.service").read_text().splitlines()
+    assert "LimitMEMLOCK=infinity" in lines[lines.index("[Service]") : lines.index("[Install]")]
+
+
 def test_an_api_server_accepts_the_manifests_with_no_warning(tmp_path):
     with api_server(tmp_path) as kubeconfig:
         for name in ("server.yaml", "nodes.yaml", "autoscaler.yaml"):

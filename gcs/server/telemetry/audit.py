@@ -50,8 +50,6 @@ def record(writes: Iterable[tuple[Call, Message, Sequence[str]]]) -> None:
                 facts[field] = value if type(value) is str else ",".join(value)
         if call.principal.namespace is not None:  # Whatever the request said, it meant this one.
             facts["namespace"] = call.principal.namespace
-        if call.principal.namespace and "namespace" in subjects:
-            facts["namespace"] = call.principal.namespace  # To a user, the default is its own.
         if type(request) in _IN_FULL:
             facts["request"] = text_format.MessageToString(request, as_one_line=True, as_utf8=True)
         if created:

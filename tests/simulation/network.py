@@ -36,6 +36,9 @@ class Pipe:
         self._delivering = self._simulation.random.random() < 0.3
         self._then(noticed)
 
+    def lose_all(self):
+        self._delivering = False
+
     def _then(self, *callback):
         self._last = max(self._last, self._simulation.timeline.now + self._simulation.latency())
         self._receiver.call_at(self._last, *callback)
@@ -72,6 +75,11 @@ class Stream:
         if self._up.open:
             self._up.shut(self._close_calls)
             self._down.shut(self._line.broken)
+
+    def forget(self):
+        """Lose its frames and tell neither end, as a NAT does that has forgotten the connection."""
+        self._up.lose_all()
+        self._down.lose_all()
 
     def abandon(self):
         """The caller gives up on it, without waiting for the network."""

@@ -62,6 +62,17 @@ def test_a_job_that_is_drained_off_a_silent_node_waits_until_that_has_heard(monk
         three_machines().run(drain_a_node_that_rightly_runs_on)
 
 
+@pytest.mark.parametrize("machines", [1, 3])
+def test_a_connection_that_silently_dies_is_replaced_before_work_is_frozen(machines):
+    def script(cluster):
+        cluster.spared = cluster.agents
+        cluster._busy_agent().line.stream.forget()
+
+    every = map(CutSimulation, itertools.count())
+    for cluster in itertools.islice((s for s in every if len(s.machines) == machines), 4):
+        cluster.run(script)
+
+
 async def no_answer(*_):
     return None
 

@@ -44,6 +44,8 @@ class Fencer:
         self._peer_set = PeerSet(quorum=1)
         self._last_receive_time = self._frozen_seconds = 0.0
         self._given_up = self._logged = False
+        self._seems_connected = False
+        """Whether the connection that brought the last receipt has yet to break."""
         self._knocks: Sequence[bool | None] = ()
         self._polls: set[asyncio.Task[None]] = set()
         self._timer: asyncio.Handle = self._loop.call_soon(self._look)
@@ -67,6 +69,7 @@ class Fencer:
             now = time.monotonic()
             self._fence.take_receipt(now, receipt.send_time, receipt.term, receipt.node_timeout)
             self._last_receive_time, self._knocks = receipt.receive_time, ()
+            self._seems_connected = True
             if receipt.HasField("peer_set"):
                 self._peer_set = receipt.peer_set
             if now < self._deadline:
@@ -75,6 +78,10 @@ class Fencer:
             else:
                 # It queues behind the releases, so that work which has to end never runs again.
                 asyncio.run_coroutine_threadsafe(self._thaw(), self._loop)
+
+    def note_detached(self) -> None:
+        """Learn that the link knows that it has lost the daemon, and is looking for it."""
+        self._seems_connected = False
 
     def note_given_up(self) -> None:
         """Learn that the daemon has declared the node dead, so that its work is being ended."""
@@ -145,6 +152,13 @@ class Fencer:
             if asking:
                 await asyncio.wait(asking, timeout=asked + patience - time.monotonic())
             conclude(machine=None not in knocks)
+            # If no peer hears the daemon either, it is busy, and a rush of connections is no help.
+            is_up = bool(earlier) and all((*earlier, *knocks)) and (any(answers) or not peers)
+            if is_up and self._seems_connected and not self._fence.heard_for(time.monotonic()):
+                # Keepalive would find that a NAT has dropped it only as the node is given up.
+                log.info("the daemon is up, but the connection to it is silent; reconnecting")
+                self._seems_connected = False
+                self._network.reconnect()
 
         frozen = self._fence.is_frozen(asked)
         asking = [] if frozen else [self._loop.create_task(ask(peer)) for peer in peers]

@@ -191,6 +191,8 @@ class Link:
             if not self._trouble or not (connection_lost or self._trouble == str(error)):
                 log.warning("detached from the daemon; all work is kept", cause=str(error))
             self._trouble = str(error)
+            if self._fencer is not None:
+                self._fencer.note_detached()
             if isinstance(error, AlreadyExists) and not self.displaced.done():
                 self.displaced.set_result(error)
             if error is not None and not retries.while_token_is_good(error):

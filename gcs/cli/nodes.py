@@ -24,6 +24,7 @@ _COLORS = {
     NodeState.ALIVE: "green",
     NodeState.UNHEALTHY: "red",
     NodeState.AVOIDED: "red",
+    NodeState.UNREACHABLE: "red",
     NodeState.DEAD: "red",
 }
 

@@ -31,6 +31,7 @@ class NodeState(StrEnum):
     DRAINING = "draining"
     DRAINED = "drained"
     QUARANTINED = "quarantined"
+    UNREACHABLE = "unreachable"
     DEAD = "dead"
 
 
@@ -65,6 +66,8 @@ def state_of(node: Node) -> NodeState:
         return NodeState.DEAD
     if node.HasField("drain_deadline"):
         return NodeState.DRAINED if node.HasField("idle_since") else NodeState.DRAINING
+    if node.unreachable:
+        return NodeState.UNREACHABLE
     if node.unhealthy:
         return NodeState.UNHEALTHY
     if node.cordoned:
@@ -74,6 +77,8 @@ def state_of(node: Node) -> NodeState:
 
 def faults(node: Node) -> Iterator[str]:
     """What is wrong with a node, as clauses."""
+    if node.unreachable and not node.quarantined:
+        yield "its agent is out of reach; its groups stay until it returns or is declared dead"
     if node.health_failure:
         ignored = "" if node.unhealthy else " (ignored, since most nodes' do)"
         yield f"the health check fails{ignored}: {node.health_failure}"

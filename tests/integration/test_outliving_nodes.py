@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from gcs.agent.link.link import Link, enroll
+from gcs.listing.nodes import state_of
 from gcs.testing import LocalCluster
 from gcs_client import AlreadyExists
 from gcs_common.transport.connection import Connection
@@ -51,9 +52,11 @@ def test_a_node_takes_nothing_and_loses_nothing_while_its_agent_is_away(cluster,
     outlast(cluster, 2)
     waiting = client.placement_group([{"CPU": 1}])
     assert (held.placement(), waiting.active_option_index) == (placement, None)
+    assert state_of(client.nodes()[0]) == "unreachable"
 
     start_agent("a")
     assert waiting.wait(60) and held.placement() == placement
+    assert state_of(client.nodes()[0]) == "alive"
 
 
 def test_one_process_at_a_time_stands_for_an_agent(cluster, start_agent):

@@ -28,10 +28,12 @@ class NodeView:
                 cluster.node(node.id),
                 [r.footprints[node] for r in self._state.reservations.waiting_on(node)],
                 bool(self._state.residents[node]) or node.idle_since,
+                node.reachable,
             )
             entry = known.get(node)
             if entry is None or entry[0] != version:
                 record = node_record(self._state, node)
+                record.unreachable = not node.reachable
                 entry = version, record.sequence, record.SerializeToString()
             self._encoded[node] = entry
         return {sequence: record for _, sequence, record in self._encoded.values()}

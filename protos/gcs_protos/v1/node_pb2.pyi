@@ -370,6 +370,7 @@ class Node(google.protobuf.message.Message):
     WITHDRAWN_GPUS_FIELD_NUMBER: builtins.int
     SICKNESS_FIELD_NUMBER: builtins.int
     AVOIDED_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     FENCED_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """Never reused."""
@@ -419,6 +420,8 @@ class Node(google.protobuf.message.Message):
     """It takes no new bundles, because of health_failure. False while most nodes have one."""
     avoided: builtins.bool
     """It takes no new bundles, because of sickness. False if too many of its like are avoided."""
+    unreachable: builtins.bool
+    """In ListNodes: its agent is not attached. It keeps its bundles, and takes no new ones."""
     fenced: builtins.bool
     """It freezes its work before the daemon can give it up for dead."""
     @property
@@ -494,10 +497,11 @@ class Node(google.protobuf.message.Message):
         withdrawn_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         sickness: Global___Sickness | None = ...,
         avoided: builtins.bool = ...,
+        unreachable: builtins.bool = ...,
         fenced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "idle_since", b"idle_since", "sickness", b"sickness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "avoided", b"avoided", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "fenced", b"fenced", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "sickness", b"sickness", "unhealthy", b"unhealthy", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_deadline", b"_drain_deadline", "_drain_time", b"_drain_time", "_idle_since", b"_idle_since", "address", b"address", "agent_id", b"agent_id", "alive", b"alive", "avoided", b"avoided", "cordoned", b"cordoned", "cordoned_by", b"cordoned_by", "death_cause", b"death_cause", "drain_deadline", b"drain_deadline", "drain_time", b"drain_time", "drained_by", b"drained_by", "fenced", b"fenced", "gpus", b"gpus", "gpus_available", b"gpus_available", "health_failure", b"health_failure", "hostname", b"hostname", "idle_since", b"idle_since", "instance_id", b"instance_id", "labels", b"labels", "name", b"name", "node_id", b"node_id", "node_type", b"node_type", "outlives_agent", b"outlives_agent", "quarantined", b"quarantined", "reservation_count", b"reservation_count", "resources_available", b"resources_available", "resources_reserved", b"resources_reserved", "resources_total", b"resources_total", "resources_withheld", b"resources_withheld", "sequence", b"sequence", "sickness", b"sickness", "unhealthy", b"unhealthy", "unreachable", b"unreachable", "whole_loss", b"whole_loss", "withdrawn_gpus", b"withdrawn_gpus"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_deadline", b"_drain_deadline"]) -> typing.Literal["drain_deadline"] | None: ...
     @typing.overload

@@ -32,6 +32,7 @@ from gcs_common.model.errors import (
     NotFound,
     quote,
 )
+from gcs_common.model.labels import NOT_ADMINS_ONLY
 from gcs_common.model.nodes import check_gpu_count, gpu_count
 from gcs_common.model.quotas import TeamQuota
 from gcs_common.model.requirements import Requirements, is_movable
@@ -353,9 +354,14 @@ class Scheduler:
         return self._state.nodes.keys()
 
     def is_closed_to_users(self, group_id: str) -> bool:
-        """Whether a group is an admin's, and so could get a node that is for admins only."""
+        """Whether a group could get a node that is for admins only, were one to join.
+
+        Format 1 did not record who made a group, so one with no owner may well be a user's.
+        """
         spec = self.spec(group_id)
-        return bool(self._state.admins_only and spec and not spec.by_user)
+        if spec is None or not (spec.owner or self._state.admins_only):
+            return False
+        return any(NOT_ADMINS_ONLY not in b.selector for o in spec.options for b in o.bundles)
 
     def node_record(self, node_id: str) -> Node:
         """A live node, with what is free on it."""

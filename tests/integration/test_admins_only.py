@@ -54,6 +54,18 @@ def test_a_user_does_not_get_there_through_an_admins_group(client, user, start_n
     assert client.api.get_group(again.record.placement_group_id).result().infeasible
 
 
+def test_an_admins_group_is_open_only_if_it_keeps_off_such_nodes_though_none_has_joined(
+    client, user, start_node
+):
+    start_node(f"--label={LABEL}=false")
+    client.placement_group(CPU, name="ours")
+    client.placement_group(CPU, name="shared", bundle_label_selector={LABEL: "!true"})
+    with pytest.raises(PermissionDenied):
+        user.get_placement_group("ours").executor().submit(abs, -1).result(60)
+    with user.get_placement_group("shared").executor() as pool:
+        assert pool.submit(abs, -1).result(60) == 1
+
+
 def test_an_agent_finds_the_token_in_its_own_hands_or_in_the_data_folder(
     gcs_cluster, client, start_node
 ):

@@ -106,6 +106,8 @@ class Auditor(invariants.Books, Observer):
         events = [event for event in new.history if event not in old.history]
         if [event.kind for event in events[:1]] != [GroupEvent.RELEASED]:
             return
+        if old.restart_by:  # Its job has failed, and waits to be started again.
+            return
         nodes = [self.nodes[b.node_id] for b in old.bundles if b.node_id in self.nodes]
         began = old.notice.start_time if old.HasField("notice") else self.now
         deadlines = [node.drain_deadline for node in nodes if node.HasField("drain_deadline")]

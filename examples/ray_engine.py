@@ -1,6 +1,6 @@
 """An inference engine shaped like vLLM's, in a group with a fallback.
 
-It needs a daemon, and a Ray cluster with `gcs ray bridge`; docs/coming-from-ray.md has the
+It needs a daemon, and a Ray cluster with `gcs ray bridge`; docs/guides/coming-from-ray.md has the
 commands. No GPU is touched, so Ray's nodes may merely declare theirs. Kill a node that the engine
 runs on, and it starts again on whichever option fits then.
 """

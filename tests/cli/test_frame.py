@@ -19,11 +19,11 @@ DOCS = Path(__file__).parents[2] / "docs"
 def test_every_command_has_help_and_is_in_the_manual(name, capsys):
     assert app([name, "--help"], prog_name="gcs", standalone_mode=False) == 0
     assert capsys.readouterr().out.startswith(f"Usage: gcs {name}")
-    assert re.search(rf"`(gcs )?{name}[ `]", (DOCS / "cli.md").read_text())
+    assert re.search(rf"`(gcs )?{name}[ `]", (DOCS / "reference/cli.md").read_text())
 
 
 def test_every_setting_is_in_the_manual():
-    page = (DOCS / "operations.md").read_text()
+    page = (DOCS / "reference/operations.md").read_text()
     assert [name for name in Settings.__dataclass_fields__ if f"`{name}`" not in page] == []
 
 

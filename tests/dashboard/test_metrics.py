@@ -136,7 +136,7 @@ def test_each_team_with_a_quota_has_its_guarantee_use_and_waiting_demand(cluster
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are(cluster):
-    manual = (Path(__file__).parents[2] / "docs/dashboard.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/dashboard.md").read_text()
     listed = {name.removesuffix("_total") for name in re.findall(r"(?m)^\| `(gcs_\w+)`", manual)}
     assert listed == {f.name for f in families(cluster) if f.name.startswith("gcs_")}
 

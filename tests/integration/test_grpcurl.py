@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests import programs
 
-PAGE = Path(__file__).parents[2] / "docs" / "grpc.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference/grpc.md"
 
 
 def test_grpcurl_manages_a_group_a_job_and_a_quota(gcs_cluster, client):

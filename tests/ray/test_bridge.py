@@ -341,7 +341,7 @@ def test_the_manuals_before_and_after_run_as_written(site, add, nodes, ray, monk
         def run(self):
             return self.size
 
-    page = Path("docs/coming-from-ray.md").read_text()
+    page = Path("docs/guides/coming-from-ray.md").read_text()
     before, after, supervised = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {"ray": ray, "gcs_client": gcs_client, "Engine": Engine}
     names["PlacementGroupSchedulingStrategy"] = PlacementGroupSchedulingStrategy

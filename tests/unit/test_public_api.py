@@ -38,7 +38,7 @@ def test_all_ways_to_make_a_client_take_the_same_parameters():
 
 
 def test_every_member_of_the_api_for_tools_is_in_the_manual():
-    page = (DOCS / "python.md").read_text().partition("## Writing tools")[2]
+    page = (DOCS / "reference/python.md").read_text().partition("## Writing tools")[2]
     assert [name for name in members(gcs_client.Api) if f"`{name}" not in page] == []
 
 

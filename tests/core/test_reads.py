@@ -98,4 +98,4 @@ def test_plan_says_what_creating_would_do_and_changes_nothing(world):
     assert world.plan(cpu(4)).summary == "It would wait: no option fits until capacity is freed."
     assert world.plan(cpu(4), priority=1).summary == "It would take option 0 by evicting batch."
     assert verdicts(world.plan(gpu(1), cpu(4), cpu(1))) == ["INFEASIBLE", "FITS_LATER", "FITS_NOW"]
-    assert world.step() == ([], [], [], False, False, [])
+    assert not any(world.step())

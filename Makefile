@@ -7,6 +7,15 @@ PROTOS := $(patsubst protos/%,%,$(wildcard protos/gcs_protos/*/*.proto))
 # The schema of the last release, as a descriptor image, so that no git history is needed.
 RELEASED := protos/released.binpb
 
+# The site is built from a copy of the pages, together with the files that they link to.
+SITE := .tools/site/bin
+SITE_PINS := zensical==0.1.9
+LINKED := examples gcs/core/cycle.py common/gcs_common/work/machine.py \
+	common/gcs_common/model/fencing.py
+
+reference = $(GENERATOR)/buf build protos --output .tools/schema.binpb && \
+	$(BIN)/python -m docs.generate .tools/schema.binpb
+
 generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
 	--python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -I. \
@@ -16,6 +25,7 @@ generate = cd protos && PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tool
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: simulate chaos slurm-chaos demo frameworks test lint bench sweep protos check-protos release-protos
+.PHONY: docs reference check-reference
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -23,11 +33,24 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/.dev
+lint: .venv/.dev check-reference
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: check-reference $(SITE)/.installed
+	rm -rf build/manual && mkdir -p build/manual
+	tar -c --exclude=docs/generate --exclude=__pycache__ --exclude=node_modules \
+		README.md CHANGELOG.md docs $(LINKED) | tar -x -C build/manual
+	$(SITE)/zensical build --clean --strict
+	@echo "The manual is in build/site/index.html."
+
+reference: .venv/.dev $(GENERATOR)/.installed
+	$(reference)
+
+check-reference: .venv/.dev $(GENERATOR)/.installed
+	$(reference) --check
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)
@@ -84,4 +107,9 @@ $(BIN)/python:
 $(GENERATOR)/.installed:
 	$(PYTHON) -m venv .tools/protos
 	$(GENERATOR)/pip install --quiet $(GENERATOR_PINS)
+	touch $@
+
+$(SITE)/.installed:
+	$(PYTHON) -m venv .tools/site
+	$(SITE)/pip install --quiet $(SITE_PINS)
 	touch $@

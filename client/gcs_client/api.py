@@ -85,8 +85,8 @@ class Api:
             raise InvalidArgument(
                 f"timeout: is {quote(timeout)}, must be above 0 and at most {limits.RETRY_SECONDS}"
             )
-        self.target = target
-        self.namespace = parse_namespace(text(namespace, "namespace"))
+        self.target: Target = target
+        self.namespace: str = parse_namespace(text(namespace, "namespace"))
         self._timeout = timeout
         self._lock = threading.RLock()
         self._connected: Connection | None = None
@@ -129,7 +129,7 @@ class Api:
         return self._connection.last_error
 
     def call(self, request: Message, response_type: type[R]) -> Future[R]:
-        """Make any unary call that is safe to repeat."""
+        """Make any unary call. It may be repeated as it is, so give a write a `request_id`."""
         return self._convert(request, response_type, same)
 
     def create_groups(self, specs: Sequence[PlacementGroupSpec]) -> Future[list[Record]]:

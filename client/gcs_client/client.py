@@ -44,7 +44,10 @@ def connect(
 
 
 class Client:
-    """A thread-safe connection to a daemon. Its groups last until it closes, unless detached."""
+    """A thread-safe connection to a daemon. Its groups last until it closes, unless detached.
+
+    `connect` makes one and checks the connection. One that is made directly connects at first use.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,6 @@ class Client:
         namespace: str = DEFAULT_NAMESPACE,
         timeout: float = limits.RETRY_SECONDS,
     ) -> None:
-        """As `connect`, but it reaches the daemon only when it is first used."""
         self._session = ClientSession(Target.discover(address, token), namespace, timeout)
         self.api: Api = self._session
         """The daemon's operations as futures of its records, on this client's connection."""
@@ -69,6 +71,10 @@ class Client:
     ) -> PlacementGroup:
         """Ask for a gang of bundles, or else for the first of `fallback_options` that fits.
 
+        Each bundle is a dict from resource name to amount. `strategy` is PACK, the default, SPREAD,
+        STRICT_PACK or STRICT_SPREAD. A `name` is unique among the live groups of the namespace.
+        With `lifetime="detached"` the group outlives this client.
+
         Returns once the request, and the scheduler's first answer, are durable.
         """
         spec = build_spec(
@@ -78,7 +84,10 @@ class Client:
         return self._create([spec])[0]
 
     def placement_groups(self, specs: Sequence[Spec]) -> list[PlacementGroup]:
-        """Create all of these groups or none. A spec is a dict of `placement_group`'s arguments."""
+        """Create all of these groups or none.
+
+        A spec is a dict of `placement_group`'s arguments, or a `PlacementGroupSpec` message.
+        """
         return self._create(build_specs(specs))
 
     def remove_placement_group(self, group_or_id: GroupHandle | str) -> None:
@@ -90,7 +99,7 @@ class Client:
         self.api.remove_groups(ids_of(groups)).result()
 
     def get_placement_group(self, name_or_id: str) -> PlacementGroup:
-        """A handle to an existing group. Raises `NotFound`."""
+        """A handle to a group. A removed one answers to its id for an hour. Raises `NotFound`."""
         return PlacementGroup(self._session, self._session.get(name_or_id).result())
 
     def list_placement_groups(self) -> list[PlacementGroup]:
@@ -204,7 +213,10 @@ class Client:
         by: str | Sequence[str] = "namespace",
         namespace: str | None = None,
     ) -> list[UsageRecord]:
-        """The resource-hours of a period, by any of namespace, owner and model."""
+        """The resource-hours of a period, by any of namespace, owner and model.
+
+        A time is a datetime, a date or Unix seconds.
+        """
         return self.api.list_usage(since, until, by=by, namespace=namespace).result()
 
     def events(

@@ -16,12 +16,19 @@ class EventFilters(TypedDict, total=False):
     """The keywords of `events`. One that is None or empty lets every event pass."""
 
     since: Moment
+    """A datetime, a date or Unix seconds."""
     until: Moment
+    """The same. Events of this very moment are left out."""
     kind: str | Sequence[str] | None
+    """Any of these kinds, such as `evicted` or `job-failed`."""
     namespace: str | None
+    """Only this team."""
     group: str | None
+    """A group or job: its name, the start of names as in `sweep_*`, or the start of its id."""
     node: str | None
+    """A node, named in the same ways."""
     person: str | None
+    """The name of the token that asked for the change, or that owns the group or job."""
 
 
 def events_request(filters: Mapping[str, Any], limit: int | None) -> ListEventsRequest:

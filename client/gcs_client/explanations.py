@@ -26,6 +26,7 @@ class OptionExplanation:
     option_index: int
     name: str
     verdict: str
+    """`ACTIVE`, `FITS_NOW`, `FITS_LATER`, `OVER_QUOTA`, `INFEASIBLE` or `UNDECIDED`."""
     rejected_nodes: Mapping[str, int]
     nearest_miss: str
     suggestions: tuple[str, ...]
@@ -59,17 +60,25 @@ class Explanation:
     """Every option of a group, and its place in the queue; see `gcs.v1.Explanation`."""
 
     summary: str
+    """Where the group stands."""
     options: tuple[OptionExplanation, ...]
     ahead_count: int
+    """How many waiting groups go before it."""
     ahead: tuple[str, ...]
+    """The names of the first few of those in its namespace."""
     place_in_queue: int | None = None
-    """Counted from 1, or None if it asks for nothing."""
+    """Its place in the queue, counted from 1, or None if it asks for nothing."""
     reserved_node_ids: tuple[str, ...] = ()
+    """Where capacity is kept for it."""
     in_the_way_count: int = 0
+    """How many groups must leave before it can start."""
     in_the_way: tuple[str, ...] = ()
+    """The names of the first few of those in its namespace."""
     latest_start_in: float | None = None
-    """Seconds, or None unless all that is in its way has a known end."""
+    """Seconds until it starts at the latest, unless others are placed there first. None unless all
+    that is in its way has a known end."""
     notes: tuple[str, ...] = ()
+    """Who is in its way and when it starts, as sentences."""
 
     @classmethod
     def from_proto(cls, given: explanation_pb2.Explanation) -> Self:

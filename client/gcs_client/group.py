@@ -34,7 +34,10 @@ class PlacementGroup(GroupHandle):
         return self._ready(UserFuture())
 
     def wait(self, timeout_seconds: float | None = 30) -> bool:
-        """Wait until the group is placed, and return False if that takes too long."""
+        """Wait until the group is placed, and return False if that takes too long.
+
+        A wait that lasts logs why, to the logger `gcs_client`.
+        """
         with suppress(TimeoutError):
             return self._is_ready() or bool(self._placement_within(timeout_seconds))
         return False

@@ -23,10 +23,13 @@ class JobHandle:
     """What the sync and asyncio handles to a job have in common: all that does not wait."""
 
     def __init__(self, api: Api, record: JobRecord) -> None:
-        self.id, self.name, self.owner = record.job_id, record.name, record.owner
-        self.command = list(record.spec.command)
-        self.record = record
-        """The job's record, as of the latest call."""
+        self.id: str = record.job_id
+        self.name: str = record.name
+        self.owner: str = record.owner
+        """The name of the token that submitted it."""
+        self.command: list[str] = list(record.spec.command)
+        self.record: JobRecord = record
+        """The job's record as of the latest call, with its `reason` and `attempts`."""
         self._api = api
         self._end: Future[JobRecord] | None = None
 
@@ -91,7 +94,10 @@ class Job(JobHandle):
         return self._state().result()
 
     def result(self, timeout: float | None = None) -> int:
-        """Wait for its end, and return its exit code. `record.reason` explains any but 0."""
+        """Wait for its end, and return its exit code. `record.reason` explains any but 0.
+
+        Raises `TimeoutError`.
+        """
         try:
             return self._ended().result(timeout).exit_code
         except TimeoutError:
@@ -141,8 +147,11 @@ class SubmitKeywords(Keywords, runs.RunKeywords, total=False):
     """The keyword-only arguments of `submit`."""
 
     group: GroupHandle | str | None
+    """An existing group to run in, which stays afterwards."""
     after: JobHandle | str | Sequence[JobHandle | str] | None
+    """Jobs that must succeed first."""
     array: str | range | int | None
+    """The indexes of an array, as a count, a range or a text such as `0-199%16`."""
 
 
 def submit(

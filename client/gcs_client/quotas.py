@@ -26,11 +26,17 @@ class QuotaChanges(TypedDict, total=False):
     """The keywords of `set_quota`. None drops a field, or one key of it."""
 
     guarantee: Mapping[str, float | None] | None
+    """What the team can always get, by resource or by GPU model, as in `GPU:H100`."""
     limit: Mapping[str, float | None] | None
+    """The most that the team may hold."""
     owner_limit: Mapping[str, float | None] | None
+    """The most that any one owner in the team may hold."""
     weight: float | None
+    """Its share of what is not guaranteed or not used."""
     max_priority: int | None
+    """A higher priority is refused."""
     max_time_limit: float | None
+    """A longer time limit is refused, and a group that has none gets this one."""
 
 
 def update_request(namespace: str, changes: Mapping[str, Any]) -> UpdateQuotaRequest:

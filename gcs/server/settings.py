@@ -23,7 +23,7 @@ class Settings(core.SchedulerSettings):
         "host:port to serve on; port 0 picks one. http://host:port is plaintext, on loopback only.",
     )
     data_dir: Path | None = _setting(
-        None, "Where to keep the database and credentials. Default: the user's data folder."
+        None, "Where to keep the database and credentials. Default: ~/.local/share/gcs-placement."
     )
     store: str | None = _setting(
         None,
@@ -68,10 +68,11 @@ class Settings(core.SchedulerSettings):
         600.0, "Seconds for which a lease outlives a client that does not answer."
     )
     busy_poll: float = _setting(
-        0.0005, "Seconds for which the daemon stays awake after a change. 0 is slower."
+        0.0005,
+        "Seconds for which the daemon polls after a change. 0 saves that CPU, and slows calls.",
     )
     retention: float = _setting(
-        3600.0, "Seconds for which removed groups and dead nodes can still be read."
+        3600.0, "Seconds for which removed groups and dead nodes can be read, up to 16 MiB each."
     )
     run_retention: float = _setting(
         7 * 86400.0, "Seconds for which the output of a job that has ended is kept."

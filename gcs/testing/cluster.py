@@ -32,6 +32,7 @@ class LocalNode:
     id: str
     pid: int | None
     kill: Callable[[], None] = field(repr=False)
+    """Call it to end the node without warning."""
 
 
 class LocalCluster:
@@ -48,17 +49,20 @@ class LocalCluster:
         self._numbers = itertools.count(1)
         self._clients: list[gcs_client.Client] = []
         self.daemons: list[LocalDaemon] = []
+        """Each has `kill()`, `stop()` and `start()`."""
         with ExitStack() as cleanup:
-            self.log_dir = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gcs-")))
+            logs = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gcs-"))
+            self.log_dir: Path = Path(logs)
             """Holds `daemon.log` and `nodes.log` until the cluster closes."""
-            self.data_dir = Path(data_dir or self.log_dir / "data")
+            self.data_dir: Path = Path(data_dir or self.log_dir / "data")
             for index in range(daemons):
                 folder = self.data_dir / f"daemon-{index}" if index else self.data_dir
                 log = self.log_dir / (f"daemon-{index}.log" if index else "daemon.log")
                 self.daemons.append(LocalDaemon(folder, log, settings))
                 cleanup.callback(self.daemons[-1].stop)
-            self.address = ",".join(daemon.address for daemon in self.daemons)
-            self.token = self.daemons[0].token
+            self.address: str = ",".join(daemon.address for daemon in self.daemons)
+            self.token: str = self.daemons[0].token
+            """An admin token."""
             self._cleanup = cleanup.pop_all()
 
     @property

@@ -9,22 +9,13 @@ import pytest
 
 from gcs.cli import COMMANDS, app, output, text
 from gcs.config.amounts import parse_amount
-from gcs.server.settings import Settings
 from gcs_common.transport.local import Credentials
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help_and_is_in_the_manual(name, capsys):
+def test_every_command_has_help(name, capsys):
     assert app([name, "--help"], prog_name="gcs", standalone_mode=False) == 0
     assert capsys.readouterr().out.startswith(f"Usage: gcs {name}")
-    assert re.search(rf"`(gcs )?{name}[ `]", (DOCS / "reference/cli.md").read_text())
-
-
-def test_every_setting_is_in_the_manual():
-    page = (DOCS / "reference/operations.md").read_text()
-    assert [name for name in Settings.__dataclass_fields__ if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize(

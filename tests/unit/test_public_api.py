@@ -13,8 +13,6 @@ import gcs_client
 from gcs_client import aio
 from gcs_client.target import Address, Target, Token
 
-DOCS = Path(__file__).parents[2] / "docs"
-
 
 def members(kind):
     return {name: member for name, member in inspect.getmembers(kind) if not name.startswith("_")}
@@ -35,11 +33,6 @@ def test_the_asyncio_classes_have_the_same_members_and_parameters(name):
 def test_all_ways_to_make_a_client_take_the_same_parameters():
     for other in (aio.connect, gcs_client.Client, aio.Client):
         assert parameters(other) == parameters(gcs_client.connect)
-
-
-def test_every_member_of_the_api_for_tools_is_in_the_manual():
-    page = (DOCS / "reference/python.md").read_text().partition("## Writing tools")[2]
-    assert [name for name in members(gcs_client.Api) if f"`{name}" not in page] == []
 
 
 def test_errors_and_contexts_go_by_their_documented_names():

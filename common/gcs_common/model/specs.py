@@ -31,17 +31,34 @@ class Keywords(TypedDict, total=False):
     """The keyword-only arguments of `placement_group` and `plan`."""
 
     bundle_label_selector: Selectors | None
+    """One dict of labels for all bundles, or a list with one dict for each."""
     topology_strategy: Mapping[str, str] | None
+    """A strategy for each node label, outermost level first."""
     fallback_options: Sequence[Mapping[str, Any]] | None
+    """Further options, best first. Each is a dict with any of `bundles`, `strategy`,
+    `bundle_label_selector`, `topology_strategy`, `name`, `metadata` and `fallback_after`. One that
+    names no `bundles` or no `strategy` takes the primary's. Selectors and topology are never
+    inherited."""
     option_name: str
+    """A name for the primary option, for your program to read."""
     option_metadata: Mapping[str, str] | None
+    """Strings that go with the primary option, for your program to read."""
     priority: int
+    """Higher goes first. Default: 0."""
     preemptible: bool
+    """Whether the group may be evicted, and may therefore borrow capacity. Default: False."""
     fallback_after: float
+    """Seconds to hold out for the primary. A fallback may set its own. Default: 0."""
     upgrade: bool
+    """Whether to move to a better option once one fits. Default: False."""
     repair_timeout: float | None
+    """Seconds for which a partial loss is repaired in place. None is for ever, and with 0 any loss
+    is a whole loss. Default: 60."""
     grace_period: float
+    """Seconds that work has to save itself before a planned move. Default: 30."""
     time_limit: float | None
+    """Seconds that the group may hold bundles, summed over its placements. Its work gets notice,
+    and then it is removed. Default: no limit."""
 
 
 _GROUP_KEYS = frozenset({"bundles", "strategy", "name", "lifetime", *Keywords.__annotations__})

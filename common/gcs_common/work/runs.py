@@ -24,12 +24,20 @@ class RunKeywords(TypedDict, total=False):
     """The keyword-only arguments of `run`, which `submit` takes too."""
 
     per: str
+    """One rank for each `bundle`, the default, or each `gpu`. A fraction of a GPU counts as one."""
     max_restarts: int
+    """How often to launch the gang again after a failure. Default: 0."""
     env: Mapping[str, str] | None
+    """Variables that are added to the agent's environment. Yours is not passed on."""
     cwd: Path | None
+    """The folder to start in. It must exist in the workdir, or else on every node, where a relative
+    one starts from your own. Default: yours where a node has it, or else an empty one."""
     workdir: Path | None
+    """A folder to send to the nodes, and start in."""
     notice_signal: int | str
+    """The signal that asks a command to save itself. Default: SIGTERM."""
     stall_timeout: float | None
+    """Seconds without output from any rank that count as a failure."""
 
 
 def build_spec(

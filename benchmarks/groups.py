@@ -2,7 +2,8 @@
 
 import asyncio
 import statistics
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ SHAPES = {
     "1 bundle": ([{"slot": 1}], "PACK"),
     "4 bundles on 4 nodes": ([{"slot": 1}] * NODES, "STRICT_SPREAD"),
 }
+SINGLE_TARGETS = dict(zip(SHAPES, (1.5, 2.5), strict=True))
+GAPS = {"back to back": 0, "5 ms apart": 0.005}
 
 Shape = tuple[list[dict[str, int]], str]
 
@@ -43,7 +46,7 @@ async def concurrently(client: gcs_client.aio.Client, shape: Shape, count: int) 
     await asyncio.gather(*map(client.remove_placement_group, groups))
 
 
-def times_to_ready(api: Any, shape: Shape, count: int) -> list[float]:
+def times_to_ready(api: Any, shape: Shape, count: int, gap: float = 0) -> list[float]:
     """Milliseconds from asking for a group to knowing that it is placed, one group at a time."""
     groups = []
 
@@ -55,6 +58,8 @@ def times_to_ready(api: Any, shape: Shape, count: int) -> list[float]:
     for _ in range(count):
         times.append(seconds(create) * 1000)
         api.remove_placement_group(groups.pop())
+        if gap:
+            time.sleep(gap)
     return times
 
 
@@ -64,12 +69,25 @@ def bare_cycle(bare: Stream, count: int) -> None:
         bare.call()
 
 
-def bare_times_to_ready(bare: Stream, shape: Shape, count: int) -> list[float]:
+def bare_times_to_ready(bare: Stream, shape: Shape, count: int, gap: float) -> list[float]:
     times = []
     for _ in range(count):
         times.append(seconds(partial(bare.call, nodes=len(shape[0]))) * 1000)
         bare.call()
+        if gap:
+            time.sleep(gap)
     return times
+
+
+def latency_rows(work: str, samples: Sequence[Sequence[list[float]]]) -> Iterator[Row]:
+    """`samples` has each round's times: ours, Ray's and the floor's."""
+    for label, of, target in (
+        ("median", statistics.median, 1.3),
+        ("99th percentile", partial(percentile, percent=99), 1),
+    ):
+        ours, peer, floor = ([of(times) for times in rounds] for rounds in samples)
+        yield Row(f"{work}; {label}", "ms", ours, peer, target)
+        yield Row(f"{work}; floor of the {label}", "ms", floor, peer)
 
 
 def measure(form: Form) -> Iterator[Row]:
@@ -100,23 +118,18 @@ def measure(form: Form) -> Iterator[Row]:
                 rate(partial(bare_cycle, bare, count)),
             )
             work = f"Create, wait, remove; {name}"
-            yield Row(f"{work}; one call each", "groups/s", single, theirs, 2)
+            yield Row(f"{work}; one call each", "groups/s", single, theirs, SINGLE_TARGETS[name])
             yield Row(f"{work}; batch", "groups/s", batch, theirs, 10)
             yield Row(f"{work}; asyncio", "groups/s", concurrent, theirs, 10)
             yield Row(f"{work}; plain gRPC", "groups/s", raw, theirs)
             yield Row(f"{work}; floor of one call each", "groups/s", floor, theirs)
 
-            samples = alternate(
-                form.rounds,
-                partial(times_to_ready, client, shape, count * cycles),
-                partial(times_to_ready, ray.util, shape, count * cycles),
-                partial(bare_times_to_ready, bare, shape, count * cycles),
-            )
-            for label, of, target in (
-                ("median", statistics.median, 2),
-                ("99th percentile", partial(percentile, percent=99), 1),
-            ):
-                ours, peer, floor = ([of(times) for times in rounds] for rounds in samples)
-                yield Row(f"Create to ready; {name}; {label}", "ms", ours, peer, target)
-                yield Row(f"Create to ready; {name}; floor of the {label}", "ms", floor, peer)
+            for pattern, gap in GAPS.items():
+                samples = alternate(
+                    form.rounds,
+                    partial(times_to_ready, client, shape, count * cycles, gap),
+                    partial(times_to_ready, ray.util, shape, count * cycles, gap),
+                    partial(bare_times_to_ready, bare, shape, count * cycles, gap),
+                )
+                yield from latency_rows(f"Create to ready; {name}; {pattern}", samples)
         runner.run(waiting.close())

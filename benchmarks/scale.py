@@ -45,8 +45,10 @@ def batch_rates(client: gcs_client.Client, form: Form) -> list[float]:
     return alternate(form.rounds, lambda: 5 * BATCH / sum(seconds(cycle) for _ in range(5)))[0]
 
 
-def bystander_latency(client: gcs_client.Client, disturb: Callable[[], object]) -> float:
-    """The 99th percentile, in ms, of small creations that are sent on time, come what may."""
+def bystander_latency(
+    client: gcs_client.Client, disturb: Callable[[], object], percent: int = 99
+) -> float:
+    """A percentile, in ms, of small creations that are sent on time, come what may."""
     # A full collection of this process's handles would be taken for a stall of the daemon.
     gc.freeze()
     session, spec = client._session, build_spec({"bundles": [{"CPU": 1}]})
@@ -66,7 +68,7 @@ def bystander_latency(client: gcs_client.Client, disturb: Callable[[], object]) 
             time.sleep(max(0, due - time.perf_counter()))
         disturbance.result()
     client.remove_placement_group(client.placement_group([{"CPU": 1}]))
-    return percentile(latencies or [0], 99)
+    return percentile(latencies or [0], percent)
 
 
 def ask(address: str, token: str, spec: dict[str, Any]) -> None:
@@ -74,6 +76,12 @@ def ask(address: str, token: str, spec: dict[str, Any]) -> None:
     with gcs_client.connect(address, token=token) as client:
         group = client.placement_group(**spec)
         assert group.active_option_index is None or group.wait(120)
+
+
+def create_batch(address: str, token: str, count: int) -> None:
+    """Create many groups in one call. They are removed when their client closes."""
+    with gcs_client.connect(address, token=token) as client:
+        assert len(client.placement_groups([{"bundles": [{"CPU": 0.25}]}] * count)) == count
 
 
 def heavy_requests(nodes: int) -> dict[str, dict[str, Any]]:
@@ -123,6 +131,10 @@ def measure(form: Form) -> Iterator[Row]:
             probe = partial(bystander_latency, bystander, lambda submit=submit: submit().result())
             latencies = [probe() for _ in range(form.rounds)]
             yield Row(f"Others' 99th percentile during {name}", "ms", latencies, target=100)
+        count = form.pick(1_100, 20_000, 100_000)
+        submit = partial(other.submit, create_batch, cluster.address, cluster.token, count)
+        longest = bystander_latency(bystander, lambda: submit().result(), percent=100)
+        yield Row(f"Others' longest wait during a batch of {count:,}", "ms", [longest], target=500)
         dying = present // 10
         latency = bystander_latency(bystander, lambda: (nodes.kill(dying), until_repaired(client)))
         yield Row(f"Others' 99th percentile while {dying:,} nodes die", "ms", [latency], target=100)

@@ -6,7 +6,7 @@ the `Decisions`, and only then sends their assignments. Each part imports only t
     scheduler   the events and reads that the daemon calls
     cycle       the scheduling cycle
     views/      explanations, history, demand and statistics
-    lifecycle/  loss, repair and planned moves
+    lifecycle/  admission, loss, repair and planned moves
     queue/      what waits, and what a change could help
     policy/     order, admission and the choice of victims
     state/      groups, nodes and reservations, and the transitions that change them
@@ -14,9 +14,10 @@ the `Decisions`, and only then sends their assignments. Each part imports only t
     slicing     the budget and the runner of all long work
 """
 
-from gcs.core.scheduler import Decisions, GroupChange, OwnerHolding, Scheduler
+from gcs.core.scheduler import Decisions, OwnerHolding, Scheduler
 from gcs.core.settings import SchedulerSettings
 from gcs.core.state.accounts import HALF_LIFE
+from gcs.core.state.events import GroupChange
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs.core.views.event_log import group_runs, node_run
 

@@ -45,6 +45,8 @@ class Cycle:
         if state.accounts.is_outdated and state.accounts.with_quota:
             state.accounts.share_out(state.clock.now)
             state.rebooked[None] = True
+        if state.arriving and len(state.unanswered) < transitions.ARRIVALS_PER_SLICE:
+            state.arriving.run_slice()
         self._reserver.follow_shares()
         self.queue.active.reorder()
         busy = self._run()
@@ -55,7 +57,7 @@ class Cycle:
             if self._background and not state.dirty:
                 self._background.run_slice()
                 busy = self._run()
-        return busy or bool(self._background or state.unsent)
+        return busy or bool(self._background or state.unsent or state.arriving)
 
     def _run(self) -> bool:
         state, active, attempts = self._state, self.queue.active, self._attempts

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from gcs.core.cycle import Cycle
-from gcs.core.lifecycle import sickness
+from gcs.core.lifecycle import admission, sickness
+from gcs.core.lifecycle.admission import Batch
 from gcs.core.lifecycle.reports import AutoscalerReports
 from gcs.core.lifecycle.restore import restore
 from gcs.core.policy.interface import SchedulingPolicy
@@ -15,7 +16,7 @@ from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Sliced
 from gcs.core.state import node_transitions, quota_transitions, records, transitions
 from gcs.core.state.cluster import Changes, ClusterState
-from gcs.core.state.events import Event, NodeEvent
+from gcs.core.state.events import Created, GroupChange, NodeEvent
 from gcs.core.state.group import Group, GroupStatus
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import GroupSpec, Phase
@@ -39,15 +40,6 @@ from gcs_common.model.requirements import Requirements, is_movable
 from gcs_protos.v1.explanation_pb2 import Explanation
 from gcs_protos.v1.node_pb2 import Holding, HoldingReport, Node, NodeStatus
 from gcs_protos.v1.quota_pb2 import TeamStatus
-
-
-class GroupChange(NamedTuple):
-    """A group that has changed. The scheduler has forgotten one that is REMOVED."""
-
-    spec: GroupSpec
-    phase: Phase
-    record: bytes
-    events: Sequence[Event]
 
 
 class OwnerHolding(NamedTuple):
@@ -144,6 +136,8 @@ class Scheduler:
         changes, state.changes = state.changes, Changes()
         groups = []
         for group, events in changes.groups.items():
+            if changes.batched.pop(group, None) is not None:
+                events.insert(0, Created())
             if events:
                 group.history = history.extend(group.history, group.spec, events, now)
             record = records.encode_group(group)
@@ -156,7 +150,7 @@ class Scheduler:
         holdings += [OwnerHolding(a.namespace, None, a.within_guarantee()) for a in unrecorded]
         unrecorded.clear()
         return Decisions(
-            groups,
+            [*changes.batched.values(), *groups],
             nodes,
             changes.assignments,
             changes.must_sync,
@@ -169,15 +163,15 @@ class Scheduler:
 
     def create(self, specs: Sequence[GroupSpec]) -> None:
         """Add all of the groups, or none if a name is taken or a team may not have one."""
-        names = set()
-        for key in [(spec.namespace, spec.name) for spec in specs if spec.name]:
-            if key in self._state.names or key in names:
-                raise AlreadyExists(
-                    f"name: {quote(key[1])} is taken in the namespace {quote(key[0])}"
-                )
-            names.add(key)
-        for spec in quota_transitions.hold_to_quota(self._state, specs):
-            transitions.create(self._state, spec)
+        admission.create(self._state, specs)
+
+    def prepare(self, specs: Iterable[GroupSpec], now: float) -> Sliced[Batch]:
+        """Make ready more groups than `create` could add without holding up other callers."""
+        return admission.prepare(self._state, specs, now)
+
+    def create_batch(self, batch: Batch) -> None:
+        """Like `create`, but later groups may pass these while they join the queue."""
+        admission.create_batch(self._state, batch)
 
     def remove(self, group_id: str, cause: str, by: str = "") -> None:
         """Free a group's bundles at once, and forget it. An unknown id is ignored."""
@@ -387,7 +381,7 @@ class Scheduler:
 
     def check_policy(self, requirements: Requirements, namespace: str) -> None:
         """Refuse a priority or a time limit that a team's quota does not allow."""
-        quota_transitions.within_quota(self._state, namespace, requirements)
+        quota_transitions.check_policy(self._state, namespace, requirements)
 
     def statistics(self, now: float) -> Sliced[Statistics]:
         """Count the groups and nodes."""
@@ -402,7 +396,8 @@ class Scheduler:
     ) -> Explanation:
         """Where a group would stand if it were created now."""
         now = self._state.clock.now
-        requirements = quota_transitions.within_quota(self._state, namespace, requirements)
+        self.check_policy(requirements, namespace)
+        requirements = quota_transitions.with_time_limit(self._state, namespace, requirements)
         spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements, owner, by_user=by_user)
         group = Group(spec, GroupStatus(now, now, now))
         group.cache.request = request_of(self._state, self._policy, group)

@@ -10,7 +10,7 @@ from gcs.core.settings import SchedulerSettings
 from gcs.core.slicing import Runner
 from gcs.core.state.accounts import Account, Accounts
 from gcs.core.state.clock import Clock
-from gcs.core.state.events import Event, NodeEvent
+from gcs.core.state.events import Event, GroupChange, NodeEvent
 from gcs.core.state.group import Group
 from gcs.core.state.node import FailureStreak, NodeInfo
 from gcs.core.state.reservations import Reservations
@@ -23,6 +23,8 @@ class Changes:
     """What has changed since the last step."""
 
     groups: dict[Group, list[Event]] = field(default_factory=dict)
+    batched: dict[Group, GroupChange] = field(default_factory=dict)
+    """The new groups of large batches, whose records were made beforehand."""
     nodes: dict[NodeInfo, None] = field(default_factory=dict)
     node_events: list[NodeEvent] = field(default_factory=list)
     assignments: list[Holding] = field(default_factory=list)
@@ -95,6 +97,8 @@ class ClusterState:
         """
         self.unanswered: deque[Group] = deque()
         """The new and resumed groups that may still lack their first answer."""
+        self.arriving = Runner()
+        """Has the groups of large batches ask for bundles, a part at a time."""
         self.unsent = Runner()
         """Sends the assignments that are too large for one step."""
 

@@ -1,9 +1,10 @@
 """What transitions emit. Histories, the cluster's log and the metrics are made from these."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from gcs.core.state.spec import GroupSpec
+from gcs.core.state.spec import GroupSpec, Phase
 from gcs_protos.v1.event_pb2 import ClusterEvent
 from gcs_protos.v1.group_pb2 import Notice
 
@@ -126,3 +127,12 @@ class Removed(NamedTuple):
 Event: TypeAlias = (
     Created | Assigned | Confirmed | Lost | Released | Lapsed | Thawed | Paused | Resumed | Removed
 )
+
+
+class GroupChange(NamedTuple):
+    """A group that has changed. The scheduler has forgotten one that is REMOVED."""
+
+    spec: GroupSpec
+    phase: Phase
+    record: bytes
+    events: Sequence[Event]

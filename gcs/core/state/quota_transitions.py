@@ -1,14 +1,12 @@
 """Sets and removes quotas, and holds new groups to them."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
 from gcs.core.state import transitions
 from gcs.core.state.accounts import Account
 from gcs.core.state.cluster import ClusterState
-from gcs.core.state.spec import GroupSpec
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument, quote
 from gcs_common.model.quotas import TeamQuota
@@ -44,12 +42,15 @@ def set_quotas(state: ClusterState, quotas: Iterable[TeamQuota], removed: Iterab
                 state.enqueue(group)
 
 
-def hold_to_quota(state: ClusterState, specs: Sequence[GroupSpec]) -> list[GroupSpec]:
-    """Refuse new groups that their teams may not have, and give the rest their time limits."""
-    counts, sizes = Counter[str](), Counter[str]()
-    for spec in specs:
-        counts[spec.namespace] += 1
-        sizes[spec.namespace] += len(spec.requirements.encoded)
+def check_new_groups(state: ClusterState, asked: Mapping[tuple[str, Requirements], int]) -> None:
+    """Refuse what teams may not have. `asked` counts groups by namespace and requirements."""
+    counts: dict[str, int] = {}
+    sizes: dict[str, int] = {}
+    for (namespace, requirements), count in asked.items():
+        if state.accounts.with_quota:
+            check_policy(state, namespace, requirements)
+        counts[namespace] = counts.get(namespace, 0) + count
+        sizes[namespace] = sizes.get(namespace, 0) + count * len(requirements.encoded)
     for namespace, count in counts.items():
         account = state.accounts.teams.get(namespace) or Account(namespace, 0)
         for total, most, what in (
@@ -65,18 +66,12 @@ def hold_to_quota(state: ClusterState, specs: Sequence[GroupSpec]) -> list[Group
                     f"the namespace {quote(namespace)} would have {total:,} {what}, and the limit "
                     f"is {most:,}. Remove some groups first"
                 )
-    if not state.accounts.with_quota:
-        return list(specs)
-    return [
-        spec._replace(requirements=within_quota(state, spec.namespace, spec.requirements))
-        for spec in specs
-    ]
 
 
-def within_quota(state: ClusterState, namespace: str, asked: Requirements) -> Requirements:
-    """What a group of a team gets for its policy, unless that is refused."""
+def check_policy(state: ClusterState, namespace: str, asked: Requirements) -> None:
+    """Refuse a priority or a time limit that a team's quota does not allow."""
     if (account := state.accounts.teams.get(namespace)) is None:
-        return asked
+        return
     quota, policy = account.quota, asked.policy
     for field, given, most, unit in (
         ("priority", policy.priority, quota.max_priority, ""),
@@ -87,8 +82,13 @@ def within_quota(state: ClusterState, namespace: str, asked: Requirements) -> Re
                 f"{field}: is {given:,.10g}{unit}, and the quota of {quote(namespace)} allows at "
                 f"most {most:,.10g}{unit} (max_{field})"
             )
-    if policy.time_limit is None and quota.max_time_limit:
-        return _with_time_limit(asked, quota.max_time_limit)
+
+
+def with_time_limit(state: ClusterState, namespace: str, asked: Requirements) -> Requirements:
+    """A group that sets no time limit gets the longest that its team's quota allows."""
+    account = state.accounts.teams.get(namespace)
+    if account and asked.policy.time_limit is None and account.quota.max_time_limit:
+        return _with_time_limit(asked, account.quota.max_time_limit)
     return asked
 
 

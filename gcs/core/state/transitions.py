@@ -10,17 +10,17 @@ Capacity is taken in `assign` and given back in `_free`, and `_rebook` charges t
 
 import math
 from collections.abc import Collection, Iterable
+from functools import partial
 from operator import attrgetter
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import Slot, footprints
-from gcs.core.slicing import for_each
+from gcs.core.slicing import Sliced, for_each
 from gcs.core.state import events, records
 from gcs.core.state.booking import UNBOOKED, Booking, charge_of, least_charge, minus, plus
 from gcs.core.state.cluster import ArrayUpgrades, ClusterState
 from gcs.core.state.group import (
     Group,
-    GroupStatus,
     Move,
     Proposal,
     Reason,
@@ -30,9 +30,10 @@ from gcs.core.state.group import (
 from gcs.core.state.node import NodeInfo
 from gcs.core.state.placement import GroupPlacement
 from gcs.core.state.reservations import Reservation, WaitReservation, shortfall
-from gcs.core.state.spec import GroupSpec, Phase
+from gcs.core.state.spec import Phase
 from gcs_protos.v1.group_pb2 import Notice
 
+ARRIVALS_PER_SLICE = 200
 _ASSIGNMENTS_PER_SLICE = 1000
 _COOLDOWN_DOUBLINGS = 7
 _mention = attrgetter("mention")
@@ -41,14 +42,26 @@ _mention = attrgetter("mention")
 # What users ask for
 
 
-def create(state: ClusterState, spec: GroupSpec) -> None:
+def create(state: ClusterState, group: Group) -> None:
     """Add a group, which asks for bundles at once."""
-    now = state.clock.now
-    group = Group(spec, GroupStatus(now, now, now))
     register(state, group)
-    state.capacity.observe(group.options[0])
-    state.unanswered.append(group)
+    _submit(state, group)
     _changed(state, group, events.Created())
+
+
+def create_batch(state: ClusterState, batch: dict[Group, events.GroupChange]) -> None:
+    """Add many groups, which ask for bundles a part at a time, the highest priority first."""
+    for group in batch:
+        register(state, group)
+    state.changes.batched |= batch
+    state.changes.must_sync = True
+
+    def arrive() -> Sliced[None]:
+        yield  # The step that stores them is long enough.
+        in_order = sorted(batch, key=attrgetter("policy.priority"), reverse=True)
+        yield from for_each(in_order, partial(_submit, state), ARRIVALS_PER_SLICE)
+
+    state.arriving.append(arrive())
 
 
 def register(state: ClusterState, group: Group) -> None:
@@ -453,6 +466,12 @@ def save(state: ClusterState, group: Group) -> list[events.Event]:
     """Have a group's record stored durably. Returns the events that go with it."""
     state.changes.must_sync = True
     return state.changes.groups.setdefault(group, [])
+
+
+def _submit(state: ClusterState, group: Group) -> None:
+    state.capacity.observe(group.options[0])
+    state.unanswered.append(group)
+    state.dirty[group] = None
 
 
 def _changed(state: ClusterState, group: Group, *emitted: events.Event) -> None:

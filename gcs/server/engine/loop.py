@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from google.protobuf.message import Message
 
 from gcs.core import Decisions
-from gcs.core.slicing import UNFINISHED, Budget, Runner, Sliced
+from gcs.core.slicing import UNFINISHED, Budget, Runner, Sliced, run_while
 from gcs.server.auth.access import Call
 from gcs.server.engine import clock
 from gcs.server.engine.state import Commit, DaemonState
@@ -87,6 +87,19 @@ class Loop:
         """From an event or a tick, run a first slice of some work. The rest follow in turn."""
         if Budget().run(work, slices=1) is UNFINISHED:
             self._background.append(work)
+
+    def serve(self, call: Call, work: Sliced[None]) -> None:
+        """From a handler, run a first slice of some work that changes nothing. The rest follow."""
+
+        def rest() -> Sliced[None]:
+            try:
+                yield from run_while(lambda: not call.closed, work)
+            except GcsError as error:
+                call.fail(error)
+
+        if Budget().run(work, slices=1) is UNFINISHED:
+            self._background.append(rest())
+            self._wake()
 
     def write(
         self,

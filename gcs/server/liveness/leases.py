@@ -74,11 +74,12 @@ class Leases(Observer):
         self._holders[lease_id].add(call)
         call.on_close(let_go)
 
-    def add(self, lease_id: str, group_id: str) -> None:
-        """Put a new group under a lease."""
-        self._groups[lease_id][group_id] = None
-        if lease_id not in self._holders:
-            self._miss(lease_id)
+    def add(self, lease_id: str, group_ids: Collection[str]) -> None:
+        """Put new groups under a lease."""
+        if group_ids:
+            self._groups[lease_id] |= dict.fromkeys(group_ids)
+            if lease_id not in self._holders:
+                self._miss(lease_id)
 
     def attach(
         self, lease_id: str, job_id: str, cancel: Callable[[str], object], *, restored: bool = False

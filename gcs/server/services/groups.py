@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from gcs.core import GroupSpec, Phase
+from gcs.core.slicing import Sliced
 from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine import clock, pages
@@ -26,6 +27,8 @@ from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 _CONFIRMATION_PATIENCE = 0.005
 """How long a reply is held so that it can carry the nodes' confirmation. Without this, asyncio
 programs take 1.2-1.4 times as long, and one group up to 1.1 times as long to be ready."""
+_LARGE_BATCH = 1000
+"""More groups than this are read and made ready in slices."""
 _ID_BYTES = 12
 _ID = re.compile(f"[0-9a-f]{{{2 * _ID_BYTES}}}")
 
@@ -56,50 +59,7 @@ class GroupService:
         self._listings = listings
 
     def create_placement_groups(self, call: Call, request: pb.CreatePlacementGroupsRequest) -> None:
-        namespace = call.principal.resolve_namespace(request.namespace)
-        lease_id = call.principal.resolve_lease(limits.check_name(request.lease_id, "lease_id"))
-        if not request.groups:
-            raise InvalidArgument("groups: needs at least one group")
-        parsed = _parse_specs(request.groups)
-        hold_until = None if request.next_step == request.WAIT else 0.0
-
-        def create() -> list[str]:
-            new = [
-                GroupSpec(
-                    id=secrets.token_hex(_ID_BYTES),
-                    sequence=next(self._state.sequence),
-                    name=name,
-                    namespace=namespace,
-                    lease_id="" if detached else lease_id,
-                    requirements=requirements,
-                    owner=call.principal.name,
-                    by_user=call.principal.is_user,
-                )
-                for name, detached, requirements in parsed
-            ]
-            self._scheduler.create(new)
-            for group in new:
-                if group.lease_id:
-                    self._leases.add(lease_id, group.id)
-            ids = [group.id for group in new]
-            if request.next_step == request.CREATE_MORE:
-                self._agents.unhurried.update(ids)
-            return ids
-
-        def respond(ids: Sequence[str]) -> bytes | None:
-            nonlocal hold_until
-            # The last is likely to be the last answered, so this usually stops at once.
-            if not all(map(self._scheduler.is_answered, reversed(ids))):
-                return None
-            if hold_until is None:
-                hold_until = clock.now() + _CONFIRMATION_PATIENCE
-            patient = clock.now() < hold_until and not self._loop.busy
-            if patient and Phase.PREPARED in map(self._scheduler.phase, reversed(ids)):
-                return None
-            rest = pb.CreatePlacementGroupsResponse(secrets=map(self._identity.group_secret, ids))
-            return pages.respond([self._record(group_id) for group_id in ids], rest)
-
-        self._loop.write(call, request, request.request_id, create, respond)
+        self._loop.serve(call, self._create(call, request))
 
     def get_placement_group(self, call: Call, request: pb.GetPlacementGroupRequest) -> None:
         if request.abbreviated:
@@ -200,6 +160,67 @@ class GroupService:
             explanation = self._scheduler.plan(requirements, namespace, caller.name, caller.is_user)
         call.finish(pb.PlanResponse(explanation=explanation))
 
+    def _create(self, call: Call, request: pb.CreatePlacementGroupsRequest) -> Sliced[None]:
+        namespace = call.principal.resolve_namespace(request.namespace)
+        lease_id = call.principal.resolve_lease(limits.check_name(request.lease_id, "lease_id"))
+        if not request.groups:
+            raise InvalidArgument("groups: needs at least one group")
+        parsed = yield from _parse_specs(request.groups)
+        # A group's place in the order of creation is taken when this is read.
+        specs = (
+            GroupSpec(
+                id=secrets.token_hex(_ID_BYTES),
+                sequence=next(self._state.sequence),
+                name=name,
+                namespace=namespace,
+                lease_id="" if detached else lease_id,
+                requirements=requirements,
+                owner=call.principal.name,
+                by_user=call.principal.is_user,
+            )
+            for name, detached, requirements in parsed
+        )
+        batch = None
+        if len(parsed) > _LARGE_BATCH:
+            batch = yield from self._scheduler.prepare(specs, clock.now())
+
+        def create() -> list[str]:
+            if batch:
+                new = batch.specs
+                self._scheduler.create_batch(batch)
+            else:
+                self._scheduler.create(new := list(specs))
+            self._leases.add(lease_id, [group.id for group in new if group.lease_id])
+            ids = [group.id for group in new]
+            if request.next_step == request.CREATE_MORE:
+                self._agents.unhurried.update(ids)
+            return ids
+
+        respond = self._first_answers(wait=request.next_step == request.WAIT)
+        self._loop.write(call, request, request.request_id, create, respond)
+
+    def _first_answers(self, wait: bool) -> Callable[[Sequence[str]], bytes | None]:
+        """Responds to a creation, once the scheduler has answered each of its groups."""
+        hold_until = None if wait else 0.0
+        answered: list[str] = []
+        """The secrets of the first groups, so that a large batch's are made bit by bit."""
+
+        def respond(ids: Sequence[str]) -> bytes | None:
+            nonlocal hold_until
+            for index in range(len(answered), len(ids)):
+                if not self._scheduler.is_answered(ids[index]):
+                    return None
+                answered.append(self._identity.group_secret(ids[index]))
+            if hold_until is None:
+                hold_until = clock.now() + _CONFIRMATION_PATIENCE
+            patient = clock.now() < hold_until and not self._loop.busy
+            if patient and Phase.PREPARED in map(self._scheduler.phase, reversed(ids)):
+                return None
+            rest = pb.CreatePlacementGroupsResponse(secrets=answered)
+            return pages.respond([self._record(group_id) for group_id in ids], rest)
+
+        return respond
+
     def _change(
         self,
         call: Call,
@@ -240,10 +261,12 @@ class GroupService:
         return [records[group.id] for group in groups if namespace in (None, group.namespace)]
 
 
-def _parse_specs(specs: Sequence[PlacementGroupSpec]) -> list[_Parsed]:
+def _parse_specs(specs: Sequence[PlacementGroupSpec]) -> Sliced[list[_Parsed]]:
     limits.check_count(len(specs), limits.GROUPS_PER_REQUEST, "groups", "groups")
     parsed, size, unlike, variety = [], 0, set(), 0
     for index, spec in enumerate(specs):
+        if index and not index % _LARGE_BATCH:
+            yield
         parsed.append(_parse_spec(spec, f"groups[{index}]."))
         _, _, requirements = parsed[-1]
         size += len(requirements.encoded)

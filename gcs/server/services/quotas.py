@@ -13,7 +13,7 @@ from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop
 from gcs.server.services.usage_report import UsageReport
 from gcs_common.model import limits
-from gcs_common.model.errors import FailedPrecondition, GcsError, InvalidArgument, NotFound, quote
+from gcs_common.model.errors import FailedPrecondition, InvalidArgument, NotFound, quote
 from gcs_common.model.quantities import MEMORY
 from gcs_common.model.quotas import AMOUNT_FIELDS, TeamQuota, parse_quota, parse_team, updated
 from gcs_protos.v1 import quota_service_pb2 as pb
@@ -78,20 +78,14 @@ class QuotaService:
     def list_usage(self, call: Call, request: pb.ListUsageRequest) -> None:
         report = UsageReport(request, own := call.principal.namespace)
 
-        def answer(records: Sequence[bytes]) -> None:
+        def answer() -> Sliced[None]:
+            records: Sequence[bytes] = ()
+            if not request.page_token:
+                records = yield from report.encode(self._state.usage, clock.now())
             page = partial(self._listings.page, request, pb.ListUsageResponse, own)
-            try:
-                call.finish(page(lambda: records, self._state.revision))
-            except GcsError as error:
-                call.fail(error)
+            call.finish(page(lambda: records, self._state.revision))
 
-        def work() -> Sliced[None]:
-            answer((yield from report.encode(self._state.usage, clock.now())))
-
-        if request.page_token:
-            answer(())
-        else:
-            self._loop.submit(partial(self._loop.start, work()), call)
+        self._loop.serve(call, answer())
 
     def _set(self, call: Call, quotas: Sequence[TeamQuota], removed: Sequence[str]) -> None:
         self._check(quotas, removed)

@@ -393,9 +393,12 @@ def test_only_those_who_may_run_work_in_its_group_reach_a_jobs_log_files_and_ran
     jobs, two_nodes, tmp_path
 ):
     (tmp_path / "file").write_text("private")
-    job, other = (jobs.submit("cat file; sleep 600", workdir=tmp_path) for _ in range(2))
-    jobs.api.wait_job(job.id, until_started=True).result(60)
     namespace, name = jobs.api.namespace, os.urandom(4).hex()
+    owner = jobs.create_token(f"{name}-0", "user", namespace=namespace)
+    with gcs_client.Client(two_nodes.address, token=owner) as user:
+        job, other = (user.submit("cat file; sleep 600", workdir=tmp_path) for _ in range(2))
+    jobs.api.wait_job(job.id, until_started=True).result(60)
+    job = jobs.get_job(job.id)
     fetch = ReadSnapshotRequest(namespace=namespace, snapshot_id=job.record.spec.cwd.snapshot_id)
     attempts = [
         lambda api: list(api.read_run_log(job.id)),

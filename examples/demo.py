@@ -1,4 +1,7 @@
-"""The main job, on real processes: a group takes its best option, loses it, and falls back."""
+"""The main job, on real processes: a group takes its best option, loses it, and falls back.
+
+Then a team borrows another's GPUs, and moves to its fallback when they are reclaimed.
+"""
 
 import os
 
@@ -51,6 +54,27 @@ def run_tasks(group: gcs_client.PlacementGroup) -> None:
             say(line)
 
 
+def share_between_teams(cluster: LocalCluster, names: dict[str, str]) -> None:
+    step("7. Clear the cluster. Guarantee the H100s to the team nlp. The team vision borrows them.")
+    admin = cluster.client()
+    admin.remove_placement_groups(admin.list_placement_groups())
+    admin.set_quota("nlp", guarantee={"GPU:H100": 8})
+    vision, nlp = cluster.client(namespace="vision"), cluster.client(namespace="nlp")
+    segment = vision.placement_group(**REQUEST, name="segment", preemptible=True)
+    placements = segment.placements()
+    next(placements)
+    show(segment, names)
+
+    step("8. The team nlp asks for its H100s. The borrower moves to its fallback.")
+    pretrain = nlp.placement_group(**REQUEST | {"fallback_options": []}, name="pretrain")
+    pretrain.ready().result()
+    next(placements)
+    show(pretrain, names)
+    show(segment, names)
+    for event in segment.history()[-2:]:
+        say(f"segment {event}")
+
+
 def main() -> None:
     step(
         "1. Start a daemon, one node of 8 H100s and four of 4 A100s. (The GPUs are only declared.)"
@@ -93,6 +117,8 @@ def main() -> None:
         cluster.start_daemon()
         for group in client.list_placement_groups():
             show(group, names)
+
+        share_between_teams(cluster, names)
 
 
 if __name__ == "__main__":

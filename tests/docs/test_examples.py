@@ -48,9 +48,11 @@ def examples(page):
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # It starts and kills nodes, and has a test of its own.
+WITH_EXAMPLES = [page for page in PAGES if page != TUTORIAL and examples(page)]
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, gcs_cluster, tmp_path):
     for cpus, gpus, key, value in (pretended := NODE.findall(page.read_text())):
         gcs_cluster.add_node({"CPU": int(cpus), "GPU": int(gpus)}, {key: value})
@@ -94,3 +96,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("contents", ["README.md", "zensical.toml"])
+def test_every_page_is_in_the_table_of_contents(contents):
+    listed = (ROOT / contents).read_text()
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in listed] == []

@@ -28,7 +28,8 @@ def test_replicas_mix_shapes_and_lose_no_request_with_a_kind_of_node(site, add, 
         eventually(lambda: shapes() == {"2 x H100", "1 x A100"})
         groups = site.client.list_placement_groups()
         nodes.remove_node(h100, allow_graceful=False)
-        assert shapes() == {"1 x A100"}
+        # The engine outlives its killed node for a moment.
+        eventually(lambda: shapes() == {"1 x A100"})
         assert [group.ready().result(60).option_index for group in groups] == [1, 1]
     finally:
         serve.shutdown()

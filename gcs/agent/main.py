@@ -49,13 +49,18 @@ def announce(node_id: str) -> None:
     print(f"node {node_id} is ready", flush=True)
 
 
-async def run_until_signalled(settings: NodeSettings, target: Target) -> None:
-    """Run an agent. SIGTERM drains it; a second one, or Ctrl-C, stops it at once."""
+def heed_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """`stop` and `drain` for `run`. SIGTERM drains; a second one, or Ctrl-C, stops at once."""
     stop, drain = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, stop.set)
     loop.add_signal_handler(signal.SIGTERM, lambda: (stop if drain.is_set() else drain).set())
-    await run(settings, target, stop, drain)
+    return stop, drain
+
+
+async def run_until_signalled(settings: NodeSettings, target: Target) -> None:
+    """Run an agent until a signal drains or stops it."""
+    await run(settings, target, *heed_signals())
 
 
 async def run(
@@ -69,10 +74,18 @@ async def run(
 
     Setting `stop` ends all work and retires the node. Setting `drain` first moves its groups away.
     """
+    drain = drain or asyncio.Event()
+    # Until the node is ready it has nothing to drain, and may be waiting for a daemon.
+    stopping_early = asyncio.create_task(drain.wait())
+    stopping_early.add_done_callback(lambda task: None if task.cancelled() else stop.set())
+
+    def ready(node_id: str) -> None:
+        stopping_early.cancel()
+        on_ready(node_id)
+
     async with AsyncExitStack() as cleanup:
-        serving = asyncio.create_task(
-            _serve(settings, target, drain or asyncio.Event(), on_ready, cleanup)
-        )
+        cleanup.callback(stopping_early.cancel)
+        serving = asyncio.create_task(_serve(settings, target, drain, ready, cleanup))
         stopping = asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)

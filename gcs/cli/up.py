@@ -6,7 +6,7 @@ from gcs import logs
 from gcs.agent import main as agent
 from gcs.agent.settings import NodeSettings
 from gcs.cli import node, options
-from gcs.cli.server import announce, announce_dashboard, serve, stop_on_signal
+from gcs.cli.server import announce, announce_dashboard, serve
 from gcs.cli.settings import with_settings
 from gcs.logs import LogFormat, LogLevel
 from gcs.server.settings import Settings
@@ -26,7 +26,10 @@ def up(
     log_format: options.Format = LogFormat.CONSOLE,
     log_level: options.Level = LogLevel.INFO,
 ) -> None:
-    """Start a daemon and offer this machine to it, until Ctrl-C."""
+    """Start a daemon and offer this machine to it, until Ctrl-C.
+
+    Ctrl-C ends the work here at once. SIGTERM first gives it notice, and up to 30 s to save itself.
+    """
     # Ray's autoscaler needs a head with an instance id, which is a node of its own.
     head = {} if no_detect or settings.ray_listen else {HEAD_RESOURCE: 1.0}
     offer = NodeSettings(
@@ -36,11 +39,12 @@ def up(
     )
 
     async def run() -> None:
-        stop = stop_on_signal()
+        stop, drain = agent.heed_signals()
         async with serve(settings) as credentials:
             announce(credentials)
             announce_dashboard(settings)
-            await agent.run(offer, Target.discover(credentials.address, credentials.token), stop)
+            target = Target.discover(credentials.address, credentials.token)
+            await agent.run(offer, target, stop, drain)
 
     logs.configure(log_format, log_level)
     asyncio.run(run())

@@ -69,6 +69,7 @@ def main() -> None:
             print(f"saved step {step}, loss {mean_loss:.5f}")
         if stopping:
             break
+    distributed.barrier()  # Gloo can abort at exit if it is still letting go of the last tensor.
     distributed.destroy_process_group()
 
 

@@ -1,5 +1,7 @@
 """The one path of a write: queue, scheduler, store, and only then replies and other effects."""
 
+from __future__ import annotations
+
 import asyncio
 import hashlib
 import math

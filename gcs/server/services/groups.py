@@ -1,5 +1,7 @@
 """The handlers of `PlacementGroupService`."""
 
+from __future__ import annotations
+
 import re
 import secrets
 from collections.abc import Callable, Sequence

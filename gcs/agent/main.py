@@ -5,7 +5,7 @@ import secrets
 import signal
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing, suppress
 from typing import TypeVar
 
 import structlog
@@ -14,6 +14,7 @@ from gcs.agent.execution import self_test
 from gcs.agent.execution.files import DeadlineFile
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.holder import BundleHolder
+from gcs.agent.execution.pool import WorkerPool
 from gcs.agent.execution.service import make_router
 from gcs.agent.health import Health
 from gcs.agent.host import admin_token, container, offer
@@ -113,6 +114,8 @@ async def _serve(
     cleanup.callback(connection.close)
     enrolment = enroll(connection)
     scratch = cleanup.enter_context(closing(Scratch(target)))
+    deadline = cleanup.enter_context(closing(DeadlineFile()))
+    workers = await cleanup.enter_async_context(aclosing(WorkerPool(deadline.descriptor)))
     await self_test.run(str(scratch.root))
     identity = await _await_daemon(enrolment, connection)
     spec.name = offer.claim_name(spec, identity.cluster_id, claims)
@@ -123,9 +126,9 @@ async def _serve(
     spec.status.CopyFrom(health.status())
 
     raise_descriptor_limit()
-    deadline = cleanup.enter_context(closing(DeadlineFile()))
+    await workers.started
     fencer = cleanup.enter_context(closing(Fencer(PeerNetwork(connection), deadline.set)))
-    holder = BundleHolder(gpus, scratch, health.work_failed, deadline.descriptor)
+    holder = BundleHolder(gpus, scratch, health.work_failed, deadline.descriptor, workers)
     server = make_server(make_router(holder, PeerService(fencer), identity.peer_secret), _KEEPALIVE)
     certificate = Certificate(identity)
     cleanup.callback(asyncio.create_task(certificate.keep_fresh(connection)).cancel)

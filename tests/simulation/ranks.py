@@ -23,7 +23,7 @@ class WorkingAgent(Agent):
         super().__init__(simulation, port)
         with self.process.running():
             watch = GpuWatch(gpus := [Gpu("0"), Gpu("1")], lambda: None)
-            self.holder = BundleHolder(gpus, None, on_failure=lambda: watch, deadline=None)
+            self.holder = BundleHolder(gpus, None, lambda: watch, deadline=None, workers=None)
         self.router = make_router(self.holder, SimpleNamespace(ask_peer=None), "")
         self.unreachable_until = 0.0
         """Until when the daemon cannot connect to it, although its own link may work."""

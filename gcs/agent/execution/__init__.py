@@ -12,6 +12,7 @@ process      a process tree, which runs under a `shim` with the variables of `en
 spawner      has the `fork_server` make each shim
 files        what processes read: their roster, and the deadline at which shims freeze them
 workers      a process tree that runs Python functions, in `worker_main`
+pool         spare workers, which are forks of the `template`
 tail         the end of the output of the agent's own commands
 self_test    one task, which an agent runs before it offers its node
 """

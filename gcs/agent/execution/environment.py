@@ -32,9 +32,14 @@ def thread_count(resources: Resources, processes: int = 1) -> int:
     return max(dict(resources).get(CPU, 0) // processes // UNIT, 1)
 
 
+def thread_limits(threads: int) -> dict[str, str]:
+    """The variables that size libraries' thread pools."""
+    return dict.fromkeys(_THREADS, str(threads))
+
+
 def inherited(threads: int) -> dict[str, str]:
     """The variables that a submitter may override."""
-    env = {**os.environ, "PYTHONUNBUFFERED": "1", **dict.fromkeys(_THREADS, str(threads))}
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", **thread_limits(threads)}
     env["PATH"] = _with_own_python(env.get("PATH") or os.defpath)
     return {name: value for name, value in env.items() if name not in _SECRETS + _OF_THE_AGENT}
 

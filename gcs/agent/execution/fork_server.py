@@ -1,9 +1,11 @@
 """A small process that forks each shim, which is ten times as fast as starting a Python for it.
 
-The agent cannot fork them itself, since it is large and has threads. It sends a byte with
-descriptors, then a `Request`, and is answered with a process id or a negated errno.
+The agent cannot fork them itself, since it is large and has threads. The server first says why it
+will not serve, which is usually nothing. The agent then sends a byte with descriptors, and a
+`Request`, and is answered with a process id or a negated errno.
 """
 
+import errno
 import fcntl
 import marshal
 import os
@@ -13,7 +15,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from gcs.agent.execution import shim
 
@@ -25,6 +27,7 @@ class Request(NamedTuple):
     """Its descriptors are the control socket, the folder, those for `numbers`, and any deadline."""
 
     command: list[bytes]
+    """If it is empty, `main` returns in the shim's child."""
     env: dict[bytes, bytes]
     numbers: list[int]
     """Under which the command inherits descriptors."""
@@ -37,42 +40,53 @@ class _Server:
         self._controls: dict[int, int] = {}
         """The control socket of each shim, by its process id."""
 
-    def serve(self) -> None:
-        """Return once the agent has gone. The shims learn that by themselves."""
+    def serve(self) -> Request | None:
+        """Return once the agent has let go and the last shim has ended, or in a shim's child."""
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         for number in shim.CAUGHT:
             signal.signal(number, lambda *_: None)
-        poll, sweeping = select.poll(), False
+        poll, sweeping, wanted = select.poll(), False, True
         for descriptor in (self._agent.fileno(), self._wakeup[0]):
             poll.register(descriptor, select.POLLIN)
-        while True:
+        while wanted or self._controls:
             ready = dict(poll.poll(_SWEEP_MILLISECONDS if sweeping else None))
             if self._agent.fileno() in ready:
-                byte, descriptors, _, _ = socket.recv_fds(self._agent, 1, _MOST_DESCRIPTORS)
-                if not byte:
-                    return
-                request = Request(*marshal.load(self._requests))
-                self._agent.sendall(marshal.dumps(self._fork(request, descriptors)))
+                try:
+                    if request := self._answer():
+                        return request
+                except (ConnectionError, EOFError):
+                    wanted = False
+                    poll.unregister(self._agent)
             if self._wakeup[0] in ready:
                 os.read(self._wakeup[0], 4096)
             if sweeping or self._wakeup[0] in ready:
                 sweeping = sum(map(self._reap, list(self._controls))) > 0
+        return None
 
-    def _fork(self, request: Request, descriptors: list[int]) -> int:
+    def _answer(self) -> Request | None:
+        byte, descriptors, _, _ = socket.recv_fds(self._agent, 1, _MOST_DESCRIPTORS)
+        if not byte:
+            raise EOFError
+        request = Request(*marshal.load(self._requests))
         try:
-            if not (pid := os.fork()):
-                self._become_shim(request, descriptors)
-            self._controls[pid] = descriptors.pop(0)
-            return pid
+            pid = os.fork()
         except OSError as error:
-            return -int(error.errno or 0)
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            pid = -(error.errno or errno.EAGAIN)
+        if not pid:
+            self._become_shim(request, descriptors)
+            return request
+        if pid > 0:
+            self._controls[pid] = descriptors.pop(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._agent.sendall(marshal.dumps(pid))
+        return None
 
-    def _become_shim(self, request: Request, received: list[int]) -> NoReturn:
+    def _become_shim(self, request: Request, received: list[int]) -> None:
+        """It returns only in the child of a shim that has no command."""
         try:
             os.setsid()
+            self._agent.detach()
             signal.set_wakeup_fd(-1)
             # Out of the way first, since one may have the number that another is to get.
             above = max(request.numbers) + 1
@@ -87,11 +101,11 @@ class _Server:
             os.fchdir(folder)
             os.close(folder)
             with suppress(ConnectionError):  # The agent has died, and the command has been ended.
-                shim.main(request.command, request.env, control, *rest)
+                if shim.main(request.command, request.env, control, *rest):
+                    return
             os._exit(0)
         except BaseException:
             sys.excepthook(*sys.exc_info())
-        finally:
             os._exit(1)
 
     def _reap(self, pid: int) -> bool:
@@ -109,9 +123,11 @@ class _Server:
         return False
 
 
-def main() -> None:
+def main(refusal: str = "") -> Request | None:
     """Serve the socket that is the standard input, which each shim replaces with its own."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    with suppress(ConnectionError, EOFError):
-        _Server(socket.socket(fileno=0)).serve()
+    agent = socket.socket(fileno=0)
+    with suppress(ConnectionError):
+        agent.sendall(marshal.dumps(refusal))
+    return None if refusal else _Server(agent).serve()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from gcs.agent.execution.folders import Scratch
 from gcs.agent.execution.launch_table import LaunchTable
 from gcs.agent.execution.memory import MemoryGuard
+from gcs.agent.execution.pool import WorkerPool
 from gcs.agent.execution.runtime import GroupRuntime, OnFailure
 from gcs.agent.host.gpus import Gpu
 from gcs_common.model.errors import FailedPrecondition, Unauthenticated
@@ -24,10 +25,15 @@ class BundleHolder:
     """
 
     def __init__(
-        self, gpus: Sequence[Gpu], scratch: Scratch, on_failure: OnFailure, deadline: int
+        self,
+        gpus: Sequence[Gpu],
+        scratch: Scratch,
+        on_failure: OnFailure,
+        deadline: int,
+        workers: WorkerPool,
     ) -> None:
         """`deadline` is the descriptor of the `DeadlineFile` that all work obeys."""
-        self._on_failure, self._deadline = on_failure, deadline
+        self._on_failure, self._deadline, self._workers = on_failure, deadline, workers
         self.launches = LaunchTable()
         self._gpus, self._scratch = gpus, scratch
         self._loop = asyncio.get_running_loop()
@@ -96,6 +102,7 @@ class BundleHolder:
                     self._scratch,
                     self._on_failure,
                     self._deadline,
+                    self._workers,
                 )
                 self._runtimes[group_id] = runtime
             return self._runtimes[group_id]

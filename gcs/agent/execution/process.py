@@ -48,6 +48,7 @@ class ProcessTree:
         terminal: int | None = None,
         line_wait: float = math.inf,
         deadline: int | None = None,
+        spawner: Spawner | None = None,
     ) -> None:
         """`terminal` is the other end of `stdin`, if that is one.
 
@@ -80,7 +81,7 @@ class ProcessTree:
             else:
                 output, stdout = ours.enter_context(io.FileIO(os.dup(terminal))), stdin
             errors, stderr = pipe()
-            self.shim_pid = _spawner.spawn(
+            self.shim_pid = (spawner or _spawner).spawn(
                 command,
                 {**env, "PWD": cwd} if cwd else env,
                 cwd or os.curdir,
@@ -105,6 +106,10 @@ class ProcessTree:
     def when_ended(self, callback: Callable[[Ending], object]) -> None:
         """Have a callback told of the exit status."""
         self.ended.add_done_callback(lambda ended: callback(ended.result()))
+
+    def forget_oom_kills(self) -> None:
+        """Keep the kernel's earlier kills from being taken for the cause of this one's end."""
+        self._oom_kills = _oom_kills()
 
     def send_signal(self, number: int, ending: bool = True) -> None:
         """Signal the program, through any shell that wraps it. If `ending`, a kill will follow."""

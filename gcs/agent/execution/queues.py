@@ -178,13 +178,13 @@ class TaskQueue:
     def _spawn(self, share: Share) -> Worker:
         runtime, setting, bundle = self._runtime, self._request.setting, share.bundle
         environment.check_python(setting)
-        env = (
-            environment.inherited(environment.thread_count(share.resources))
+        variables = (
+            environment.thread_limits(environment.thread_count(share.resources))
             | environment.identity(runtime.assignment, setting, bundle.index, bundle.epoch)
             | environment.devices(runtime.gpus, share.devices, share.devices)
             | runtime.task_variables(self._roster)
         )
-        worker = Worker(env, self._folder.path(), setting.python_path, deadline=runtime.deadline)
+        worker = runtime.workers.take(variables, self._folder.path(), setting.python_path)
         worker.when_ended(self._folder.use())
         runtime.admit(worker, share)
         return worker

@@ -109,8 +109,9 @@ class Rank:
             self.process.when_ended(self._on_end)
             return
         environment.check_python(request.setting)
-        paths = request.setting.python_path
-        self.process = self._worker = Worker(self.env, cwd, paths, _LINE_WAIT, deadline=deadline)
+        # Not a spare, since its variables may be some that Python or the linker read as they start.
+        self.process = self._worker = Worker(self.env, cwd, _LINE_WAIT, deadline=deadline)
+        self._worker.set_up({}, cwd, request.setting.python_path)
         self._worker.call(self, request.spec.function, 0, roster, 0)
 
     def write(self, stderr: bool, lines: bytes) -> None:

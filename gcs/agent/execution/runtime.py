@@ -10,6 +10,7 @@ from gcs.agent.execution.bundle import LocalBundle, Share
 from gcs.agent.execution.folders import Scratch, WorkFolder
 from gcs.agent.execution.memory import MemoryGuard
 from gcs.agent.execution.notice import NoticeFlag
+from gcs.agent.execution.pool import WorkerPool
 from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.task import TaskRun
 from gcs.agent.host.gpu_watch import GpuWatch
@@ -51,7 +52,9 @@ class GroupRuntime:
         scratch: Scratch,
         on_failure: OnFailure,
         deadline: int,
+        workers: WorkerPool,
     ) -> None:
+        self.workers = workers
         self.on_failure = on_failure
         self.deadline = deadline
         self.assignment = Holding()

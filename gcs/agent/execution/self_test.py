@@ -43,8 +43,9 @@ class _Task(Tail):
             env |= flag.variables(roster)
             path = f"{env['GCS_AGENT_FILES']}/{roster.fileno()}"
             call = pickle.dumps((os.open, (path, os.O_RDONLY), {}))
-            worker = Worker(env, cwd, ())
+            worker = Worker(env, cwd)
             try:
+                worker.set_up({}, cwd, ())
                 worker.call(self, call, 0, roster.fileno(), 0)
                 await asyncio.wait([self._status], timeout=_SECONDS)
             finally:

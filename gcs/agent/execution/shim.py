@@ -23,6 +23,11 @@ CAUGHT = (
 )
 """These end no shim. They are not ignored, since the command would inherit that."""
 
+_PYTHON_HANDLERS: "dict[int, signal._HANDLER]" = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGPIPE: signal.SIG_IGN,
+    signal.SIGXFSZ: signal.SIG_IGN,
+}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
@@ -91,11 +96,14 @@ class _Freezer:
 
 def main(
     command: list[bytes], env: dict[bytes, bytes], control: int, deadline: int | None = None
-) -> None:
-    """Run a command, and report its exit code once no descendant is left."""
+) -> bool:
+    """Run a command, and report its exit code once no descendant is left.
+
+    With an empty command, the child goes on in Python. The result is true only there.
+    """
     if not (freezer := _Freezer(control, deadline)).may_start():
         report(control, -signal.SIGKILL)
-        return
+        return False
     # Orphans come here and not to init, so none escapes by forking twice or leaving its session.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -104,9 +112,11 @@ def main(
     for number in CAUGHT:
         signal.signal(number, lambda number, _: received.add(number))
     started, starting = os.pipe()
-    child = os.fork()
-    if not child:
-        _exec(command, env)
+    if not (child := os.fork()):
+        if command:
+            _exec(command, env)
+        _go_on([control, deadline, wakeup, wakeup_writer, started, starting])
+        return True
     # Until the command has replaced the child, the handlers above would swallow its signals.
     os.close(starting)
     os.read(started, 1)
@@ -128,6 +138,7 @@ def main(
             _wait_for([wakeup], 10)
     # Unless it uses cgroups, Slurm warns of preemption by signalling every process of the job.
     report(control, codes[child], signal.SIGTERM in received and b"SLURM_JOB_ID" in env)
+    return False
 
 
 def report(control: int, exit_code: int, preempted: bool = False) -> None:
@@ -151,16 +162,32 @@ def kill_session(leader: int) -> bool:
     return found
 
 
+def _set_apart() -> None:
+    if os.isatty(0):
+        os.login_tty(0)
+    else:
+        os.setpgid(0, 0)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    # If the machine runs out of memory, the kernel should pick work and not the agent.
+    if os.access(score := "/proc/self/oom_score_adj", os.W_OK):
+        os.write(descriptor := os.open(score, os.O_WRONLY), b"1000")
+        os.close(descriptor)
+
+
+def _go_on(descriptors: list[int | None]) -> None:
+    """Leave the child with the signals and descriptors that a new Python would have."""
+    _set_apart()
+    signal.set_wakeup_fd(-1)
+    for number in CAUGHT:
+        signal.signal(number, _PYTHON_HANDLERS.get(number, signal.SIG_DFL))
+    for descriptor in descriptors:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
 def _exec(command: list[bytes], env: dict[bytes, bytes]) -> None:
     try:
-        if os.isatty(0):
-            os.login_tty(0)
-        else:
-            os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        # If the machine runs out of memory, the kernel should pick work and not the agent.
-        if os.access(score := "/proc/self/oom_score_adj", os.W_OK):
-            os.write(os.open(score, os.O_WRONLY), b"1000")
+        _set_apart()
         os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)

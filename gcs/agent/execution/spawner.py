@@ -1,10 +1,11 @@
-"""The agent's end of the fork server."""
+"""The agent's end of a fork server."""
 
 import marshal
 import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,14 +15,37 @@ from gcs.agent.execution import environment, fork_server
 _ROOT = str(Path(fork_server.__file__).parents[fork_server.__name__.count(".")])
 # Without `site`, whose hooks could start threads or make each shim larger.
 _MAIN = f"import sys; sys.path.append(sys.argv[1]); import {fork_server.__name__} as s; s.main()"
+_BARE = (sys.executable, "-I", "-S", "-c", _MAIN, _ROOT)
 _ANSWER_SECONDS = 10.0
 
 
 class Spawner:
     """Starts the server when it is first needed, and again if it has been killed."""
 
-    def __init__(self) -> None:
+    def __init__(self, server_command: Sequence[str] = _BARE) -> None:
+        self._server_command = server_command
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> None:
+        """Wait until the server serves, or raise an `OSError` that says why it does not."""
+        if self._server and self._server[0].poll() is not None:
+            self._stop()
+        if self._server is None:
+            self._server = _start(self._server_command)
+            try:
+                refusal = marshal.loads(self._server[1].recv(4096))
+            except (OSError, EOFError) as error:
+                refusal = f"the process that forks shims has not started: {error}"
+            if refusal:
+                self._stop()
+                raise OSError(refusal)
+
+    def close(self) -> None:
+        """Let the server end, which it does after the last of its shims."""
+        if self._server is not None:
+            (process, connection), self._server = self._server, None
+            connection.close()
+            threading.Thread(target=process.wait, name="gcs-reaper", daemon=True).start()
 
     def spawn(
         self,
@@ -47,9 +71,9 @@ class Spawner:
         return pid
 
     def _ask(self, request: fork_server.Request, descriptors: list[int]) -> int:
-        if self._server and self._server[0].poll() is not None:
-            self._stop()
-        _, connection = self._server = self._server or _start()
+        self.start()
+        assert self._server
+        _, connection = self._server
         try:
             socket.send_fds(connection, [b"."], descriptors)
             connection.sendall(marshal.dumps(tuple(request)))
@@ -66,11 +90,11 @@ class Spawner:
         process.wait()
 
 
-def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
+def _start(command: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _MAIN, _ROOT],
+            command,
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             env=environment.inherited(1),

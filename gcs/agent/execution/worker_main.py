@@ -1,10 +1,13 @@
 """The process that runs Python functions for an agent, one after another.
 
-It is started with a socket and the first entries for `sys.path`, and imports neither gRPC nor
-protobuf, so that it starts quickly and leaves its tasks free to fork.
+It is started with a socket, on which it first learns its variables, its folder and the first
+entries for `sys.path`. It imports neither gRPC nor protobuf, so that it starts quickly and leaves
+its tasks free to fork.
 """
 
 import io
+import os
+import pickle
 import socket
 import struct
 import sys
@@ -12,6 +15,8 @@ from typing import Any
 
 from gcs_common.work import context, pickling
 
+SETUP = struct.Struct("=Q")
+"""Precedes the first message: its length."""
 CALL = struct.Struct("=QId")
 """Precedes a pickled call: its length, the agent's descriptor of its roster, its submit time."""
 REPLY = struct.Struct("=Q??")
@@ -37,8 +42,13 @@ class _CallReader(io.RawIOBase):
 def main(channel: socket.socket) -> None:
     """Answer calls until the agent closes the channel."""
     channel.set_inheritable(False)
-    own = context.context()
     with channel.makefile("rb") as calls:
+        if not (header := calls.read(SETUP.size)):
+            return
+        variables, folder, sys.path[:0] = pickle.loads(calls.read(*SETUP.unpack(header)))
+        os.environ.update(variables, PWD=folder)
+        os.chdir(folder)
+        own = context.context()
         while header := calls.read(CALL.size):
             length, roster, submit_time = CALL.unpack(header)
             own.begin_task(roster, submit_time)
@@ -52,7 +62,4 @@ def main(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    descriptor, *paths = sys.argv[1:]
-    del sys.argv[1:]
-    sys.path[:0] = paths
-    main(socket.socket(fileno=int(descriptor)))
+    main(socket.socket(fileno=int(sys.argv.pop())))

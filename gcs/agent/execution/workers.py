@@ -1,6 +1,7 @@
 """The agent's end of a worker process."""
 
 import math
+import pickle
 import socket
 import sys
 from collections import deque
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from gcs.agent.execution.process import OutputSink, ProcessTree
-from gcs.agent.execution.worker_main import CALL, REPLY
+from gcs.agent.execution.spawner import Spawner
+from gcs.agent.execution.worker_main import CALL, REPLY, SETUP
 from gcs_common.work.pickling import PART_BYTES
 from gcs_protos.v1.work_pb2 import Ending
 
@@ -29,23 +31,29 @@ class Caller(OutputSink, Protocol):
 
 
 class Worker(ProcessTree):
-    """A process that runs one function at a time."""
+    """A process that runs one function at a time, once it has been set up."""
 
     def __init__(
         self,
         env: Mapping[str, str],
         cwd: str,
-        paths: Sequence[str],
         line_wait: float = math.inf,
         *,
         deadline: int | None = None,
+        template: Spawner | None = None,
     ) -> None:
+        """With a `template`, it is a fork of that and has its variables. Otherwise it is new."""
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
-            command = [*_MAIN, str(theirs.fileno()), *(str(Path(cwd, path)) for path in paths)]
             super().__init__(
-                command, env, cwd, [theirs.fileno()], line_wait=line_wait, deadline=deadline
+                () if template else (*_MAIN, str(theirs.fileno())),
+                env,
+                cwd,
+                [theirs.fileno()],
+                line_wait=line_wait,
+                deadline=deadline,
+                spawner=template,
             )
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * PART_BYTES)
         self._channel.setblocking(False)
@@ -56,6 +64,11 @@ class Worker(ProcessTree):
         self._unread = 0
         self._loop.add_reader(self._channel, self._receive)
         self.when_ended(self._close)
+
+    def set_up(self, variables: dict[str, str], cwd: str, paths: Sequence[str]) -> None:
+        """Give it further variables, its folder, and the first entries for `sys.path`."""
+        setup = pickle.dumps((variables, cwd, [str(Path(cwd, path)) for path in paths]))
+        self.feed(SETUP.pack(len(setup)) + setup)
 
     def call(self, caller: Caller, call: bytes, more: int, roster: int, submit_time: float) -> None:
         """Run a pickled call, of which `more` bytes will follow through `feed`."""

@@ -18,7 +18,7 @@ from gcs_common.transport.retries import Backoff, Reminder
 from gcs_common.transport.trust import Token
 from gcs_common.work import timers
 from gcs_common.work.nodes import ANSWER_SECONDS, UNREACHABLE_SECONDS
-from gcs_common.work.pickling import PART_BYTES, Payload
+from gcs_common.work.pickling import PART_BYTES, Payload, PickledFunction
 from gcs_common.work.runs import Path
 from gcs_common.work.view import GroupView
 from gcs_protos.v1.work_pb2 import Ending, Folder
@@ -72,8 +72,10 @@ class TaskDispatcher:
         self.token = token
         token.add_done_callback(self._start)
 
-    def submit(self, call: Payload | Exception, kind: Hashable) -> TaskFuture:
-        """Take a pickled call, or the reason that it could not be pickled."""
+    def submit(
+        self, call: Payload | Exception, kind: Hashable, function: PickledFunction | None = None
+    ) -> TaskFuture:
+        """Take a pickled call or a function's arguments, or why they could not be pickled."""
         with self.lock:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -82,7 +84,7 @@ class TaskDispatcher:
             if isinstance(call, Exception):
                 task.settle(error=call)
             else:
-                task.call = call
+                task.call, task.function = call, function
                 self._enqueue(task)
             return task
 
@@ -114,6 +116,11 @@ class TaskDispatcher:
                 route = only or self._routing.pick(depth)
                 if route is None or not has_room(route, depth):
                     break
+                if task.function is not None and route.functions.lacks(task.function):
+                    if self._routing.coming_slots() >= len(self._waiting):
+                        break
+                    route.send_function(task.function)
+                    continue
                 route.send(task, depth > 1, self._routing.epoch)
                 self._stall.reset()
             heapq.heappop(self._waiting)
@@ -178,7 +185,9 @@ class TaskDispatcher:
             task.settle(error=error)
             return
         heapq.heappush(self._waiting, (task.number, task))
-        if self._waiting[0][1] is task or self._waiting[0][1].state is not TaskState.WAITING:
+        first = self._waiting[0][1]
+        # With more tasks behind it, a function may be worth sending to a further node.
+        if first is task or first.state is not TaskState.WAITING or first.function is not None:
             self.fill()
 
     def _depth(self, task: TaskFuture) -> int:
@@ -248,7 +257,7 @@ class TaskDispatcher:
             elif now - self._reachable > UNREACHABLE_SECONDS:
                 for _, task in self._take_waiting():
                     task.settle(error=NodeLost(trouble))
-            if any(route.attempts for route in routes):
+            if any(route.attempts or route.functions.sending for route in routes):
                 self._stall.reset()
             if not self._waiting or not self._stall.take():
                 return

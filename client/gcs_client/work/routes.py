@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
+from gcs_client.work.functions import NodeFunctions
 from gcs_client.work.tasks import TaskFuture, TaskState
 from gcs_client.work.uploads import Upload, split
 from gcs_common.model.errors import GcsError, NodeLost, SerializationError, Unavailable
@@ -28,8 +29,8 @@ class Sender(Protocol):
 
     lock: threading.RLock
 
-    def fill(self, route: "Route") -> None:
-        """Learn that a route may have room."""
+    def fill(self, route: "Route | None" = None) -> None:
+        """Learn that a route, or any, may have room."""
 
     def declined(self, task: TaskFuture) -> None:
         """Take back a task that ran nothing."""
@@ -55,6 +56,7 @@ class Route:
         """Whether the node has invited tasks, and has declined none since."""
         self.trouble: GcsError | None = None
         """Why the node cannot be used, if it cannot."""
+        self.functions = NodeFunctions(sender.lock, self._functions_changed)
         self._token = token
         self._connection: SharedConnection | None = None
         self._terms = pb.OpenQueueRequest()
@@ -77,28 +79,45 @@ class Route:
 
     def send(self, task: TaskFuture, brief: bool, epoch: int) -> None:
         """Make an attempt at a task, under the placement of this epoch."""
-        connection = self._connection = self._connection or self.node.connect(self._token)
-        if self._queue is None:
-            self._open(connection)
+        connection, call = self._connect(), task.call
         request = pb.RunTaskRequest(
             queue_id=self._queue_id, brief=brief, submit_time=task.submit_time
         )
-        rest = split(task.call, request)
+        if task.function is not None:
+            request.function_id = self.functions.id_of(task.function)
+            call = call if request.function_id else task.function.whole_call(call)
+            request.brief &= bool(request.function_id)
+        rest = split(call, request)
         attempt = Attempt(self, task, request, epoch)
         task.state = TaskState.SENT
         self.attempts[attempt] = connection.start(attempt)
         if rest:
             Upload(connection, request.upload_id, rest)
 
+    def send_function(self, function: pickling.PickledFunction) -> None:
+        """Send a function that the node lacks. The route takes no task meanwhile."""
+        self.functions.send(function, self._connect())
+
     def close(self, error: Exception) -> None:
         """Fail the attempts that are still out, which ends them on the node too."""
         self.suspend()
+        self.functions.close()
         if (connection := self._connection) is not None:
             attempts, self.attempts, self._connection = self.attempts, {}, None
             for attempt, call_id in attempts.items():
                 connection.cancel(call_id)
                 attempt.give_up(error)
             connection.release()
+
+    def _connect(self) -> SharedConnection:
+        connection = self._connection = self._connection or self.node.connect(self._token)
+        if self._queue is None:
+            self._open(connection)
+        return connection
+
+    def _functions_changed(self) -> None:
+        self.sender.fill(self)
+        self.sender.fill()  # Other routes may have been left idle for this one's sake.
 
     def _open(self, connection: SharedConnection) -> None:
         opening = pb.OpenQueueRequest(queue_id=self._queue_id, bundles=self.node.claims)

@@ -81,6 +81,10 @@ class Routing:
         open_routes = [route for route in self.routes.values() if has_room(route, depth)]
         return open_routes[0] if len(open_routes) == 1 else min(open_routes, key=load, default=None)
 
+    def coming_slots(self) -> int:
+        """How many slots will take tasks once a function that is on its way has arrived."""
+        return sum(len(route.slots) for route in self.routes.values() if route.functions.sending)
+
     def trouble(self) -> str | None:
         """Why no node can be reached, if there are nodes and none can."""
         routes = [route for route in self.routes.values() if route.slots]
@@ -151,4 +155,5 @@ class Routing:
 
 def has_room(route: Route, depth: int) -> bool:
     """Whether a route takes another task, if each slot may have `depth` of them."""
-    return route.accepting and len(route.attempts) < len(route.slots) * depth
+    is_open = route.accepting and not route.functions.sending
+    return is_open and len(route.attempts) < len(route.slots) * depth

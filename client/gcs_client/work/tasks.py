@@ -8,7 +8,7 @@ from typing import Any
 
 from gcs_client.futures import UserFuture
 from gcs_common.work.nodes import ANSWER_SECONDS
-from gcs_common.work.pickling import Payload
+from gcs_common.work.pickling import Payload, PickledFunction
 
 _NOTHING = Payload()
 
@@ -40,6 +40,8 @@ class TaskFuture(UserFuture[Any]):
         super().__init__()
         self.number = number
         self.call = _NOTHING
+        self.function: PickledFunction | None = None
+        """If it has one, `call` is only the arguments."""
         self.kind = kind
         """Tasks of one kind are expected to take about as long."""
         self.state = TaskState.WAITING
@@ -83,6 +85,6 @@ class TaskFuture(UserFuture[Any]):
             self._finish()
 
     def _finish(self) -> None:
-        self.call = _NOTHING
+        self.call, self.function = _NOTHING, None
         self.advance(TaskState.OVER)
         self._on_over(self)

@@ -1,13 +1,15 @@
 """Turns calls, results and exceptions into bytes and back, in submitter and worker alike."""
 
-import io
+import mmap
 import os
 import pickle
+import struct
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from types import CoroutineType
 from typing import IO, Any
 
@@ -17,6 +19,11 @@ PAYLOAD_BYTES = 256 << 20
 PART_BYTES = 1 << 18
 """Payloads travel in parts of this size, whose many copies then stay in the processor's cache."""
 
+_CALL = "the function or an argument"
+_COUNT = struct.Struct("<Q")
+_ALIGNMENT = 64
+_LARGE_BUFFER_BYTES = 1 << 16
+_RETAINED_BYTES = 32 << 20
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, CancelledError)
 
 
@@ -45,21 +52,93 @@ class Payload:
         return b"".join(self.parts)
 
 
+class PickledFunction:
+    """A function for many calls, with its large buffers, such as arrays, apart from its pickle.
+
+    Its `image` has the number of these sections, their sizes, and then each one, aligned.
+    """
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        self.key = object()
+        """Stands for it in tables that must not keep it alive."""
+        self._buffers: list[Payload] = []
+        self._pickle = _dump(fn, _CALL, self._is_in_band)
+        sections = [self._pickle, *self._buffers]
+        self.image = image = Payload()
+        image.write(b"".join(map(_COUNT.pack, [len(sections), *(s.size for s in sections)])))
+        for section in sections:
+            if padding := -image.size % _ALIGNMENT:
+                image.write(bytes(padding))
+            image.parts += section.parts
+            image.size += section.size
+        _check_size(image, _CALL)
+
+    def whole_call(self, arguments: Payload) -> Payload:
+        """As `dump_call`, for a node that does not keep the image."""
+        buffers = [bytearray().join(buffer.parts) for buffer in self._buffers]
+        payload = Payload()
+        pickle.dump(
+            (_Nested(self._pickle, buffers), _Nested(arguments, []), {}), payload, protocol=5
+        )
+        return payload
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BUFFER_BYTES:
+            return True
+        self._buffers.append(Payload())
+        self._buffers[-1].write(buffer)
+        return False
+
+
+class ImageReader:
+    """Makes a fresh copy of a function for each task, from the image of a `PickledFunction`."""
+
+    def __init__(self) -> None:
+        self.retained: dict[int, memoryview] = {}
+        """The latest pickle, by its file's inode. Mapping it costs more than a copy of its data."""
+
+    def load(self, path: str) -> Any:
+        """Arrays use the file's pages in place, and what one task writes there, no other sees."""
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            inode = os.fstat(file.fileno()).st_ino
+            pickled, *buffers = _sections(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            if inode not in self.retained and len(pickled) <= _RETAINED_BYTES:
+                image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.retained = {inode: next(_sections(image))}
+        return pickle.loads(self.retained.get(inode, pickled), buffers=buffers)
+
+
+class _Nested:
+    """Is unpickled as the value that another pickle has."""
+
+    def __init__(self, pickled: Payload, buffers: list[bytearray]) -> None:
+        self._recipe = (partial(pickle.loads, buffers=buffers), (bytes(pickled),))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def dump_arguments(args: tuple[Any, ...]) -> Payload:
+    """Pickle the arguments for a `PickledFunction`."""
+    return _dump(args, _CALL)
+
+
 def dump_call(
     fn: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Payload:
     """Pickle a call."""
-    return _dump((fn, args, kwargs), "the function or an argument")
+    return _dump((fn, args, kwargs), _CALL)
 
 
-def perform(call: IO[bytes]) -> tuple[bool, Payload]:
+def perform(call: IO[bytes], function: Callable[[], Any] | None = None) -> tuple[bool, Payload]:
     """Make a pickled call. Returns whether it raised, and its pickled result or exception.
 
+    If `function` is given to unpickle the function, the call has only the arguments.
     If the call forks, the child does not return, but exits as it would from a script.
     """
     pid = os.getpid()
     try:
-        fn, args, kwargs = _load(call, "the function or an argument", "on the node")
+        fn, args, kwargs = _load(partial(_read_call, call, function), _CALL, "on the node")
         result = fn(*args, **kwargs)
         if isinstance(result, CoroutineType):
             import asyncio  # Slow to import, and most tasks are plain functions.
@@ -76,7 +155,7 @@ def perform(call: IO[bytes]) -> tuple[bool, Payload]:
 
 def load_result(payload: bytes) -> Any:
     """Unpickle what a function returned."""
-    return _load(io.BytesIO(payload), "the result", "here")
+    return _load(partial(pickle.loads, payload), "the result", "here")
 
 
 def load_exception(payload: bytes, origin: str) -> Exception:
@@ -84,13 +163,25 @@ def load_exception(payload: bytes, origin: str) -> Exception:
     summary, trace, pickled = pickle.loads(payload)
     cause: BaseException = RemoteTraceback(f"in {origin}\n{trace.rstrip()}")
     with suppress(Exception):  # Its class is the user's, and may even refuse a cause.
-        error = _load(io.BytesIO(pickled), "the exception", "here")
+        error = _load(partial(pickle.loads, pickled), "the exception", "here")
         error.__cause__, cause = cause, error
     if isinstance(cause, Exception) and not isinstance(cause, (RemoteTraceback, *_CONTROL_FLOW)):
         return cause
     wrapper = TaskError(f"{origin} raised {summary}")
     wrapper.__cause__ = cause
     return wrapper
+
+
+def _read_call(call: IO[bytes], function: Callable[[], Any] | None) -> Any:
+    return pickle.load(call) if function is None else (function(), pickle.load(call), {})
+
+
+def _sections(image: mmap.mmap) -> Iterator[memoryview]:
+    view = memoryview(image)
+    end = _COUNT.size * (1 + _COUNT.unpack_from(view)[0])
+    for (size,) in _COUNT.iter_unpack(view[_COUNT.size : end]):
+        start = end + -end % _ALIGNMENT
+        yield view[start : (end := start + size)]
 
 
 def _dump_exception(error: BaseException) -> Payload:
@@ -105,24 +196,30 @@ def _dump_exception(error: BaseException) -> Payload:
     return payload
 
 
-def _dump(value: object, what: str) -> Payload:
+def _dump(
+    value: object, what: str, is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None
+) -> Payload:
     import cloudpickle  # Slow to import, and commands do without it.
 
     payload = Payload()
     try:
-        cloudpickle.Pickler(payload).dump(value)
+        cloudpickle.Pickler(payload, buffer_callback=is_in_band).dump(value)
     except Exception as error:
         raise SerializationError(f"{what} cannot be pickled: {error}") from error
+    _check_size(payload, what)
+    return payload
+
+
+def _check_size(payload: Payload, what: str) -> None:
     if payload.size > PAYLOAD_BYTES:
         raise SerializationError(
             f"{what} is too large: it pickles to {payload.size:,} bytes, and the limit is "
             f"{PAYLOAD_BYTES:,}. Pass large data through shared storage"
         )
-    return payload
 
 
-def _load(pickled: IO[bytes], what: str, where: str) -> Any:
+def _load(load: Callable[[], Any], what: str, where: str) -> Any:
     try:
-        return pickle.load(pickled)
+        return load()
     except (Exception, SystemExit) as error:
         raise SerializationError(f"{what} cannot be unpickled {where}: {error!r}") from error

@@ -5,6 +5,7 @@ holder       follows the daemon's assignments
 runtime      one group on this node: its bundles, the work that waits for them, and its notice
 bundle       what is in use of one bundle, and its idle workers; `memory` enforces its limit
 queues       one submitter's tasks: each is a `task`, and a `reservation` prevents starvation
+functions    those that a submitter has sent once for many tasks
 launches     this node's part of a gang; see also `ranks`, `output`, `barriers` and `exec_session`
 launch_table the launches that are remembered until their driver has taken their endings
 folders      where work starts; `chunks` unpacks snapshots, and `leftovers` keeps what work wrote

@@ -11,7 +11,7 @@ from gcs_protos.v1.work_pb2 import Roster
 
 def roster_file(roster: Roster) -> io.FileIO:
     """A roster as a file. In a variable, its secret would show in logs of `env`."""
-    file = _nameless("gcs-roster")
+    file = nameless_file("gcs-roster")
     file.write(roster.SerializeToString())
     return file
 
@@ -20,7 +20,7 @@ class DeadlineFile:
     """Holds the time at which each shim freezes its work, even if the agent hangs."""
 
     def __init__(self) -> None:
-        self._file = _nameless("gcs-deadline")
+        self._file = nameless_file("gcs-deadline")
         self.descriptor = self._file.fileno()
         self.close = self._file.close
         self.set(math.inf)
@@ -31,7 +31,8 @@ class DeadlineFile:
         os.pwrite(self._file.fileno(), milliseconds.to_bytes(8, sys.byteorder), 0)
 
 
-def _nameless(label: str) -> io.FileIO:
+def nameless_file(label: str) -> io.FileIO:
+    """A file that goes when it is closed, and that processes open through /proc."""
     if hasattr(os, "memfd_create"):  # It works on a full disk, but conda-forge's 3.11 lacks it.
         return io.FileIO(os.memfd_create(label), "w")
     return tempfile.TemporaryFile(buffering=0)

@@ -133,6 +133,14 @@ class TaskQueue:
     def _start(self, task: TaskRun, share: Share) -> None:
         bundle, key, began = share.bundle, self._worker_keys[share.bundle], time.monotonic()
         task.rank = bundle.index
+        function = self._runtime.functions.get(task.request.function_id)
+        if task.request.function_id and (function is None or function.remaining):
+            # It went with a broken connection, which its submitter knows by now.
+            bundle.give_back(share)
+            task.call.finish(DECLINED)
+            self._call.send(b"")
+            self._loop.call_soon(self._runtime.dispatch)
+            return
         try:
             worker = bundle.take_worker(key, share) or self._spawn(share)
         except Exception as error:
@@ -144,6 +152,8 @@ class TaskQueue:
             status.seconds = time.monotonic() - began
             if has_failed(status):
                 self._runtime.on_failure().look()
+            if function is not None:
+                function.release()
             self._unannounced.discard(task)
             self._running -= 1
             if not worker.killed:
@@ -160,7 +170,7 @@ class TaskQueue:
         if upload_id := task.request.upload_id:
             self._runtime.uploads[upload_id] = task
             task.call.on_close(lambda: self._runtime.uploads.pop(upload_id, None))
-        task.start(worker, self._roster.fileno(), finish)
+        task.start(worker, self._roster.fileno(), function.use() if function else 0, finish)
 
     def _answer(self, task: TaskRun, status: Ending) -> None:
         """A message costs more than a brief task, so while more wait, answers travel together."""

@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 from gcs.agent.execution.barriers import Barrier
 from gcs.agent.execution.bundle import LocalBundle, Share
 from gcs.agent.execution.folders import Scratch, WorkFolder
+from gcs.agent.execution.functions import FunctionTable
 from gcs.agent.execution.memory import MemoryGuard
 from gcs.agent.execution.notice import NoticeFlag
 from gcs.agent.execution.pool import WorkerPool
@@ -65,6 +66,7 @@ class GroupRuntime:
         self.submissions: dict[str, Submission] = {}
         self.barriers: dict[str, Barrier] = {}
         self.uploads: dict[str, TaskRun] = {}
+        self.functions = FunctionTable()
         self.running = 0
         self._guard = guard
         self._bundles: dict[tuple[int, int], LocalBundle] = {}
@@ -170,7 +172,7 @@ class GroupRuntime:
 
     def close(self) -> None:
         """Free the tasks' files, once no process is left."""
-        for each in (*self._folders.values(), self._flag):
+        for each in (*self._folders.values(), self._flag, self.functions):
             if each is not None:
                 each.close()
 

@@ -63,11 +63,20 @@ class _TaskService:
         else:
             call.finish(DECLINED)
 
+    def keep_function(self, call: Call[str], request: pb.KeepFunctionRequest) -> None:
+        if (runtime := self._holder.runtime(call.principal)) is None:
+            raise FailedPrecondition("the group has no queue on this node")
+        runtime.functions.keep(call, request)
+
     def send_part(self, call: Call[str], request: pb.SendPartRequest) -> None:
         runtime = self._holder.runtime(call.principal)
-        if runtime is None or request.upload_id not in runtime.uploads:
-            raise NotFound("the task was declined, or has ended")
-        runtime.uploads[request.upload_id].feed(request.part, lambda: call.finish(b""))
+        if runtime and (task := runtime.uploads.get(request.upload_id)):
+            task.feed(request.part, lambda: call.finish(b""))
+        elif runtime and (function := runtime.functions.get(request.upload_id)):
+            function.feed(request.part)
+            call.finish(b"")
+        else:
+            raise NotFound("the task was declined or has ended, or the function is not kept")
 
     def end_tasks(self, call: Call[str], request: pb.EndTasksRequest) -> None:
         if isinstance(queue := self._submission(call, request.queue_id), TaskQueue):

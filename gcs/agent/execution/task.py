@@ -26,10 +26,13 @@ class TaskRun:
         self._on_end: Callable[[Ending], object] | None = None
         call.on_close(self._abandon)
 
-    def start(self, worker: Worker, roster: int, on_end: Callable[[Ending], object]) -> None:
+    def start(
+        self, worker: Worker, roster: int, function: int, on_end: Callable[[Ending], object]
+    ) -> None:
         """Run it. The callback must see to it that `answer` is called."""
         self._worker, self._on_end = worker, on_end
-        worker.call(self, self.request.call, self._remaining, roster, self.request.submit_time)
+        request = self.request
+        worker.call(self, request.call, self._remaining, roster, request.submit_time, function)
         if self.call.closed:
             worker.kill()
 

@@ -8,19 +8,26 @@ its tasks free to fork.
 import io
 import os
 import pickle
+import select
 import socket
 import struct
 import sys
+from functools import partial
 from typing import Any
 
 from gcs_common.work import context, pickling
 
 SETUP = struct.Struct("=Q")
 """Precedes the first message: its length."""
-CALL = struct.Struct("=QId")
-"""Precedes a pickled call: its length, the agent's descriptor of its roster, its submit time."""
+CALL = struct.Struct("=QdII")
+"""Precedes a pickled call: its length, its submit time, and two of the agent's descriptors.
+
+They are of its roster, and of its function if that is kept apart. Otherwise the second is 0.
+"""
 REPLY = struct.Struct("=Q??")
 """Precedes a pickled answer: its length, whether it was raised, whether a notice was seen."""
+
+_RETAIN_MILLISECONDS = 100
 
 
 class _CallReader(io.RawIOBase):
@@ -48,17 +55,22 @@ def main(channel: socket.socket) -> None:
         variables, folder, sys.path[:0] = pickle.loads(calls.read(*SETUP.unpack(header)))
         os.environ.update(variables, PWD=folder)
         os.chdir(folder)
-        own = context.context()
+        own, files = context.context(), os.environ["GCS_AGENT_FILES"]
+        images, next_call = pickling.ImageReader(), select.poll()
+        next_call.register(channel, select.POLLIN)
         while header := calls.read(CALL.size):
-            length, roster, submit_time = CALL.unpack(header)
+            length, submit_time, roster, function = CALL.unpack(header)
             own.begin_task(roster, submit_time)
             call = io.BufferedReader(_CallReader(calls, length))
-            raised, answer = pickling.perform(call)
+            load = partial(images.load, f"{files}/{function}") if function else None
+            raised, answer = pickling.perform(call, load)
             call.read()  # Whatever a failure left unread.
             first, *rest = answer.parts
             for part in (REPLY.pack(answer.size, raised, own.notice.seen) + first, *rest):
                 channel.sendall(part)
             del answer, first, rest, part  # An idle worker's memory counts towards its bundle's.
+            if images.retained and not (function and next_call.poll(_RETAIN_MILLISECONDS)):
+                images.retained.clear()
 
 
 if __name__ == "__main__":

@@ -70,10 +70,18 @@ class Worker(ProcessTree):
         setup = pickle.dumps((variables, cwd, [str(Path(cwd, path)) for path in paths]))
         self.feed(SETUP.pack(len(setup)) + setup)
 
-    def call(self, caller: Caller, call: bytes, more: int, roster: int, submit_time: float) -> None:
-        """Run a pickled call, of which `more` bytes will follow through `feed`."""
+    def call(
+        self,
+        caller: Caller,
+        call: bytes,
+        more: int,
+        roster: int,
+        submit_time: float,
+        function: int = 0,
+    ) -> None:
+        """Run a pickled call, of which `more` bytes will follow through `feed`. See `CALL`."""
         self.sink = self._caller = caller
-        self.feed(CALL.pack(len(call) + more, roster, submit_time) + call)
+        self.feed(CALL.pack(len(call) + more, submit_time, roster, function) + call)
 
     def feed(self, part: bytes, on_taken: Callable[[], object] | None = None) -> None:
         """Write to the process, and call back once that is done or has no more point."""

@@ -103,6 +103,7 @@ class RunTaskRequest(google.protobuf.message.Message):
     SUBMIT_TIME_FIELD_NUMBER: builtins.int
     REMAINING_FIELD_NUMBER: builtins.int
     UPLOAD_ID_FIELD_NUMBER: builtins.int
+    FUNCTION_ID_FIELD_NUMBER: builtins.int
     queue_id: builtins.str
     """An open queue."""
     call: builtins.bytes
@@ -115,6 +116,10 @@ class RunTaskRequest(google.protobuf.message.Message):
     """How many more bytes of the call follow through SendPart. Such a task is never brief."""
     upload_id: builtins.str
     """Chosen by the submitter, at random, if any follow."""
+    function_id: builtins.str
+    """If set, the task calls this kept function, and its call is only a pickled tuple of arguments.
+    It is declined unless the node has the whole function.
+    """
     def __init__(
         self,
         *,
@@ -124,21 +129,56 @@ class RunTaskRequest(google.protobuf.message.Message):
         submit_time: builtins.float = ...,
         remaining: builtins.int = ...,
         upload_id: builtins.str = ...,
+        function_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["brief", b"brief", "call", b"call", "queue_id", b"queue_id", "remaining", b"remaining", "submit_time", b"submit_time", "upload_id", b"upload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brief", b"brief", "call", b"call", "function_id", b"function_id", "queue_id", b"queue_id", "remaining", b"remaining", "submit_time", b"submit_time", "upload_id", b"upload_id"]) -> None: ...
 
 Global___RunTaskRequest: typing_extensions.TypeAlias = RunTaskRequest
 
 @typing.final
+class KeepFunctionRequest(google.protobuf.message.Message):
+    """A function that many tasks will call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FUNCTION_ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    function_id: builtins.str
+    """Chosen by the submitter, at random. It is also the upload_id of the parts."""
+    size: builtins.int
+    """The bytes of its pickle, with its buffers, as the Python client lays them out."""
+    def __init__(
+        self,
+        *,
+        function_id: builtins.str = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["function_id", b"function_id", "size", b"size"]) -> None: ...
+
+Global___KeepFunctionRequest: typing_extensions.TypeAlias = KeepFunctionRequest
+
+@typing.final
+class KeepFunctionResponse(google.protobuf.message.Message):
+    """The whole function has arrived."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___KeepFunctionResponse: typing_extensions.TypeAlias = KeepFunctionResponse
+
+@typing.final
 class SendPartRequest(google.protobuf.message.Message):
-    """The next bytes of a task's call."""
+    """The next bytes of a task's call, or of a function."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     UPLOAD_ID_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
-    """As in RunTaskRequest."""
+    """As in RunTaskRequest, or the function's id."""
     part: builtins.bytes
     """No more than remain."""
     def __init__(

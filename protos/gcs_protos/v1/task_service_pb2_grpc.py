@@ -49,6 +49,11 @@ class TaskServiceStub(object):
                 request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.RunTaskRequest.SerializeToString,
                 response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.RunTaskResponse.FromString,
                 _registered_method=True)
+        self.KeepFunction = channel.unary_stream(
+                '/gcs.v1.TaskService/KeepFunction',
+                request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionRequest.SerializeToString,
+                response_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionResponse.FromString,
+                _registered_method=True)
         self.SendPart = channel.unary_unary(
                 '/gcs.v1.TaskService/SendPart',
                 request_serializer=gcs__protos_dot_v1_dot_task__service__pb2.SendPartRequest.SerializeToString,
@@ -123,9 +128,17 @@ class TaskServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def KeepFunction(self, request, context):
+        """Keeps a function for the group's tasks, for as long as the call lasts. Its bytes follow through
+        SendPart. RESOURCE_EXHAUSTED means that the node has no room for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SendPart(self, request, context):
-        """Continues a large call. The answer comes once the task's worker has taken the part.
-        NOT_FOUND means that the task was declined, or has ended.
+        """Continues a large call or a function. The answer comes once the part has been taken.
+        NOT_FOUND means that the task was declined or has ended, or that the function is not kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -210,6 +223,11 @@ def add_TaskServiceServicer_to_server(servicer, server):
                     servicer.RunTask,
                     request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.RunTaskRequest.FromString,
                     response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.RunTaskResponse.SerializeToString,
+            ),
+            'KeepFunction': grpc.unary_stream_rpc_method_handler(
+                    servicer.KeepFunction,
+                    request_deserializer=gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionRequest.FromString,
+                    response_serializer=gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionResponse.SerializeToString,
             ),
             'SendPart': grpc.unary_unary_rpc_method_handler(
                     servicer.SendPart,
@@ -321,6 +339,33 @@ class TaskService(object):
             '/gcs.v1.TaskService/RunTask',
             gcs__protos_dot_v1_dot_task__service__pb2.RunTaskRequest.SerializeToString,
             gcs__protos_dot_v1_dot_task__service__pb2.RunTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepFunction(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gcs.v1.TaskService/KeepFunction',
+            gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionRequest.SerializeToString,
+            gcs__protos_dot_v1_dot_task__service__pb2.KeepFunctionResponse.FromString,
             options,
             channel_credentials,
             insecure,

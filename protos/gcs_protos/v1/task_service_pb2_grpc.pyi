@@ -57,6 +57,22 @@ _TaskServiceRunTaskType = typing_extensions.TypeVar(
     ],
 )
 
+_TaskServiceKeepFunctionType = typing_extensions.TypeVar(
+    '_TaskServiceKeepFunctionType',
+    grpc.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+        gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+        gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+        gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
+    ],
+)
+
 _TaskServiceSendPartType = typing_extensions.TypeVar(
     '_TaskServiceSendPartType',
     grpc.UnaryUnaryMultiCallable[
@@ -217,7 +233,7 @@ _TaskServiceBreakBarrierType = typing_extensions.TypeVar(
     ],
 )
 
-class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunTaskType, _TaskServiceSendPartType, _TaskServiceEndTasksType, _TaskServiceLaunchRanksType, _TaskServiceAcknowledgeOutputType, _TaskServiceStopRanksType, _TaskServiceSignalRanksType, _TaskServiceExecType, _TaskServiceSendInputType, _TaskServiceEnterBarrierType, _TaskServiceBreakBarrierType]):
+class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunTaskType, _TaskServiceKeepFunctionType, _TaskServiceSendPartType, _TaskServiceEndTasksType, _TaskServiceLaunchRanksType, _TaskServiceAcknowledgeOutputType, _TaskServiceStopRanksType, _TaskServiceSignalRanksType, _TaskServiceExecType, _TaskServiceSendInputType, _TaskServiceEnterBarrierType, _TaskServiceBreakBarrierType]):
     """Runs work in the bundles that a node holds for one group.
 
     It is served at the group's endpoints, not by the daemon. Every call carries the metadata
@@ -234,6 +250,10 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
         grpc.UnaryStreamMultiCallable[
             gcs_protos.v1.task_service_pb2.RunTaskRequest,
             gcs_protos.v1.task_service_pb2.RunTaskResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+            gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             gcs_protos.v1.task_service_pb2.SendPartRequest,
@@ -287,6 +307,10 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
             gcs_protos.v1.task_service_pb2.RunTaskRequest,
             gcs_protos.v1.task_service_pb2.RunTaskResponse,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+            gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             gcs_protos.v1.task_service_pb2.SendPartRequest,
             gcs_protos.v1.task_service_pb2.SendPartResponse,
@@ -335,9 +359,14 @@ class TaskServiceStub(typing.Generic[_TaskServiceOpenQueueType, _TaskServiceRunT
     RunTask: _TaskServiceRunTaskType
     """Runs a task, or declines it if its share is not free. Ending the call ends the task."""
 
+    KeepFunction: _TaskServiceKeepFunctionType
+    """Keeps a function for the group's tasks, for as long as the call lasts. Its bytes follow through
+    SendPart. RESOURCE_EXHAUSTED means that the node has no room for it.
+    """
+
     SendPart: _TaskServiceSendPartType
-    """Continues a large call. The answer comes once the task's worker has taken the part.
-    NOT_FOUND means that the task was declined, or has ended.
+    """Continues a large call or a function. The answer comes once the part has been taken.
+    NOT_FOUND means that the task was declined or has ended, or that the function is not kept.
     """
 
     EndTasks: _TaskServiceEndTasksType
@@ -382,6 +411,10 @@ TaskServiceAsyncStub: typing_extensions.TypeAlias = TaskServiceStub[
     grpc.aio.UnaryStreamMultiCallable[
         gcs_protos.v1.task_service_pb2.RunTaskRequest,
         gcs_protos.v1.task_service_pb2.RunTaskResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+        gcs_protos.v1.task_service_pb2.KeepFunctionResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         gcs_protos.v1.task_service_pb2.SendPartRequest,
@@ -450,13 +483,23 @@ class TaskServiceServicer(metaclass=abc.ABCMeta):
         """Runs a task, or declines it if its share is not free. Ending the call ends the task."""
 
     @abc.abstractmethod
+    def KeepFunction(
+        self,
+        request: gcs_protos.v1.task_service_pb2.KeepFunctionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gcs_protos.v1.task_service_pb2.KeepFunctionResponse], collections.abc.AsyncIterator[gcs_protos.v1.task_service_pb2.KeepFunctionResponse]]:
+        """Keeps a function for the group's tasks, for as long as the call lasts. Its bytes follow through
+        SendPart. RESOURCE_EXHAUSTED means that the node has no room for it.
+        """
+
+    @abc.abstractmethod
     def SendPart(
         self,
         request: gcs_protos.v1.task_service_pb2.SendPartRequest,
         context: _ServicerContext,
     ) -> typing.Union[gcs_protos.v1.task_service_pb2.SendPartResponse, collections.abc.Awaitable[gcs_protos.v1.task_service_pb2.SendPartResponse]]:
-        """Continues a large call. The answer comes once the task's worker has taken the part.
-        NOT_FOUND means that the task was declined, or has ended.
+        """Continues a large call or a function. The answer comes once the part has been taken.
+        NOT_FOUND means that the task was declined or has ended, or that the function is not kept.
         """
 
     @abc.abstractmethod

@@ -1,16 +1,24 @@
-"""Tasks in a group beside Ray's: one real node each, and one bundle of two CPUs."""
+"""Tasks beside Ray's, on real nodes: in a group that stands, and the first ones of a new group."""
 
 import os
 import statistics
+import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from benchmarks.harness import Form, Row, alternate, seconds
 from benchmarks.ray_cluster import ray_cluster
 from gcs.testing import LocalCluster
+from gcs_client import Client
 
 BUNDLE = {"CPU": 2}
+NODES = 4
+PAUSE = 0.3
+ITEMS = 200
 
 
 class Engine(NamedTuple):
@@ -34,7 +42,93 @@ def round_trip(engine: Engine, count: int, *data: bytes) -> float:
     return statistics.median(seconds(work) for _ in range(count)) * 1000
 
 
+def our_map(pool: Any, data: Any, count: int) -> None:
+    assert list(pool.map(lambda at: data[at], range(count))) == list(data[:count])
+
+
+def their_map(pick: Any, data: Any, count: int) -> None:
+    import ray
+
+    shared = ray.put(data)
+    assert ray.get([pick.remote(shared, at) for at in range(count)]) == list(data[:count])
+
+
+def peak_megabytes(work: Callable[[], object]) -> float:
+    """The most that Python has allocated for some work at any moment."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def our_first_results(client: Client, bundles: int) -> float:
+    """Seconds from asking for a group to a result from each bundle. It is then removed."""
+    began = time.perf_counter()
+    group = client.placement_group([{"CPU": 1}] * bundles, strategy="STRICT_SPREAD")
+    with group.executor() as pool:
+        tasks = [pool.submit(lambda: 0) for _ in range(bundles)]
+        assert [task.result() for task in tasks] == [0] * bundles
+        took = time.perf_counter() - began
+    client.remove_placement_group(group)
+    return took
+
+
+def their_first_results(nothing: Any, bundles: int) -> float:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    began = time.perf_counter()
+    group = ray.util.placement_group([{"CPU": 1}] * bundles, strategy="STRICT_SPREAD")
+    places = (PlacementGroupSchedulingStrategy(group, index) for index in range(bundles))
+    tasks = [nothing.options(scheduling_strategy=place).remote() for place in places]
+    assert ray.get(tasks) == [0] * bundles
+    took = time.perf_counter() - began
+    ray.util.remove_placement_group(group)
+    return took
+
+
+def paced(first_results: Callable[[], float], count: int) -> float:
+    """The median milliseconds, with a pause before each group."""
+
+    def once() -> float:
+        time.sleep(PAUSE)
+        return first_results()
+
+    return statistics.median(once() for _ in range(count)) * 1000
+
+
+def back_to_back(first_results: Callable[[], float], count: int) -> float:
+    return count / seconds(lambda: [first_results() for _ in range(count)])
+
+
 def measure(form: Form) -> Iterator[Row]:
+    yield from in_one_group(form)
+    yield from in_new_groups(form)
+
+
+def in_new_groups(form: Form) -> Iterator[Row]:
+    nodes = form.pick(1, NODES, NODES)
+    with ray_cluster([BUNDLE] * nodes), LocalCluster() as cluster:
+        import ray
+
+        nothing = ray.remote(lambda: 0)
+        cluster.add_nodes(nodes, BUNDLE)
+        client = cluster.client()
+        for bundles in sorted({1, nodes}):
+            work = f"A new group to its first results, {bundles} bundle{'s' * (bundles > 1)}"
+            engines = (
+                partial(our_first_results, client, bundles),
+                partial(their_first_results, nothing, bundles),
+            )
+            each = (partial(paced, engine, form.pick(1, 7, 15)) for engine in engines)
+            yield Row(f"{work}, {PAUSE} s apart", "ms", *alternate(form.rounds, *each), target=2)
+            each = (partial(back_to_back, engine, form.pick(2, 40, 200)) for engine in engines)
+            yield Row(f"{work}, back to back", "groups/s", *alternate(form.rounds, *each), target=1)
+
+
+def in_one_group(form: Form) -> Iterator[Row]:
     # A local function is pickled by value, as one in a user's script is.
     def size(data: bytes = b"") -> int:
         return len(data)
@@ -60,3 +154,15 @@ def measure(form: Form) -> Iterator[Row]:
                 data = os.urandom(megabytes * 10**6)
                 figures = both(round_trip, count, data)
                 yield Row(f"A task with an argument of {megabytes} MB", "ms", *figures)
+
+            count = form.pick(10, ITEMS, ITEMS)
+            pick = ray.remote(lambda data, at: data[at]).options(scheduling_strategy=strategy)
+            array = np.frombuffer(os.urandom(10**7), np.uint8).copy()
+            for kind, data in (("bytes", array.tobytes()), ("an array", array)):
+                maps = (partial(our_map, pool, data, count), partial(their_map, pick, data, count))
+                figures = alternate(form.rounds, *(partial(seconds, each) for each in maps))
+                work = f"A map over {count} items, of a closure with 10 MB as {kind}"
+                yield Row(work, "s", *figures, target=1)
+            for items in (count, 10 * count):
+                peak = peak_megabytes(partial(our_map, pool, array, items))
+                yield Row(f"The client's memory for such a map over {items:,} items", "MB", [peak])

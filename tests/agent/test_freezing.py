@@ -3,12 +3,15 @@
 import asyncio
 import math
 import signal
-from contextlib import closing
+from contextlib import aclosing, closing
+
+import psutil
 
 from gcs.agent.execution.files import DeadlineFile
+from gcs.agent.execution.pool import WorkerPool
 from gcs.agent.execution.process import ProcessTree
 from tests.integration.checkpoints import Checkpoint
-from tests.integration.marks import is_running
+from tests.integration.marks import is_frozen, is_running
 from tests.waiting import eventually
 
 
@@ -53,5 +56,20 @@ def test_nothing_starts_while_the_deadline_is_past(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == ["unfenced"]
         deadline.set(math.inf)
         assert (await kept.ended).exit_code == 0
+
+    run(scenario)
+
+
+def test_a_spare_worker_obeys_the_deadline():
+    async def scenario(deadline):
+        async with aclosing(WorkerPool(deadline.descriptor)) as pool:
+            await pool.started
+            (spare,) = pool._spares
+            (child,) = eventually(psutil.Process(spare.shim_pid).children)
+            deadline.set(0)
+            eventually(lambda: is_frozen(child.pid))
+            deadline.set(math.inf)
+            eventually(lambda: not is_frozen(child.pid))
+        assert not is_running(child.pid)
 
     run(scenario)

@@ -6,8 +6,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -54,8 +55,15 @@ _Outbox: TypeAlias = SimpleQueue[bytes | None]
 class Connection:
     """A thread-safe channel to a daemon or an agent. Calls start in the order they are made."""
 
-    def __init__(self, target: Target, request_limit: int = limits.REQUEST_BYTES) -> None:
+    def __init__(
+        self,
+        target: Target,
+        request_limit: int = limits.REQUEST_BYTES,
+        open_channel: Callable[[Address], AbstractContextManager[grpc.Channel]] | None = None,
+    ) -> None:
+        """By default, each attempt to connect has a channel of its own."""
         forking.prepare()
+        self._open_channel = open_channel
         self.target = target
         self.opened: Future[None] = Future()
         """Done once a server has accepted the token, or a failure shows that none will."""
@@ -177,7 +185,7 @@ class Connection:
     def _use(self, address: Address) -> GcsError:
         """Carry calls over one stream until it fails, and return why it did."""
         outbox: _Outbox = SimpleQueue()
-        with self.target.open(address) as channel:
+        with (self._open_channel or self.target.open)(address) as channel:
             multiplex: grpc.StreamStreamMultiCallable[bytes, MultiplexResponse]
             multiplex = channel.stream_stream(
                 path_of(MultiplexRequest), response_deserializer=MultiplexResponse.FromString
@@ -198,6 +206,7 @@ class Connection:
             except GcsError as error:
                 return error
             finally:
+                self.reconnect()  # A shared channel would not end the stream by closing.
                 with self._lock:
                     self._outbox = self._stream = None
                 outbox.put(None)

@@ -1,8 +1,18 @@
-"""Connections to agents, which all of a process's work in one group shares."""
+"""Connections to agents, which all of a process's work in one group shares.
+
+Each is a stream with the group's secret. Those to one agent share a channel, so that a new group
+does not wait for a TLS handshake.
+"""
 
 import os
 import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+
+import grpc
 
 from gcs_common.model import limits
 from gcs_common.transport.connection import Connection
@@ -39,7 +49,29 @@ class _Shared:
 
 
 _shared: dict[tuple[int, Target], _Shared] = {}
+_channels: dict[object, grpc.Channel] = {}
+_streams: Counter[object] = Counter()
 _lock = threading.Lock()
+
+
+@contextmanager
+def _channel(target: Target, address: Address) -> Iterator[grpc.Channel]:
+    """It closes with its last stream, so one that fails is replaced, and gRPC never backs off."""
+    key = (os.getpid(), address, target.server_name, target.token.root)
+    with _lock:
+        if key not in _channels:
+            _channels[key] = target.open(address)
+        channel = _channels[key]
+        _streams[key] += 1
+    try:
+        yield channel
+    finally:
+        with _lock:
+            _streams[key] -= 1
+            if is_last := not _streams[key]:
+                del _streams[key], _channels[key]
+        if is_last:
+            channel.close()
 
 
 class SharedConnection:
@@ -49,7 +81,8 @@ class SharedConnection:
         self._key = (os.getpid(), target)
         with _lock:
             if self._key not in _shared:
-                _shared[self._key] = _Shared(Connection(target, REQUEST_BYTES))
+                connection = Connection(target, REQUEST_BYTES, partial(_channel, target))
+                _shared[self._key] = _Shared(connection)
             self._shared = _shared[self._key]
             self._shared.users += 1
         connection = self._shared.connection

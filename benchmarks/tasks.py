@@ -1,4 +1,4 @@
-"""Tasks beside Ray's, on real nodes: in a group that stands, and the first ones of a new group."""
+"""Tasks beside Ray's, on one real node each: in a standing group, and a new group's first."""
 
 import os
 import statistics
@@ -16,7 +16,7 @@ from gcs.testing import LocalCluster
 from gcs_client import Client
 
 BUNDLE = {"CPU": 2}
-NODES = 4
+NODE = {"CPU": 4}
 PAUSE = 0.3
 ITEMS = 200
 
@@ -66,11 +66,10 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 def our_first_results(client: Client, bundles: int) -> float:
     """Seconds from asking for a group to a result from each bundle. It is then removed."""
     began = time.perf_counter()
-    group = client.placement_group([{"CPU": 1}] * bundles, strategy="STRICT_SPREAD")
-    with group.executor() as pool:
-        tasks = [pool.submit(lambda: 0) for _ in range(bundles)]
-        assert [task.result() for task in tasks] == [0] * bundles
-        took = time.perf_counter() - began
+    group = client.placement_group([{"CPU": 1}] * bundles)
+    tasks = [group.executor(bundle_index=index).submit(lambda: 0) for index in range(bundles)]
+    assert [task.result() for task in tasks] == [0] * bundles
+    took = time.perf_counter() - began
     client.remove_placement_group(group)
     return took
 
@@ -80,7 +79,7 @@ def their_first_results(nothing: Any, bundles: int) -> float:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     began = time.perf_counter()
-    group = ray.util.placement_group([{"CPU": 1}] * bundles, strategy="STRICT_SPREAD")
+    group = ray.util.placement_group([{"CPU": 1}] * bundles)
     places = (PlacementGroupSchedulingStrategy(group, index) for index in range(bundles))
     tasks = [nothing.options(scheduling_strategy=place).remote() for place in places]
     assert ray.get(tasks) == [0] * bundles
@@ -109,22 +108,22 @@ def measure(form: Form) -> Iterator[Row]:
 
 
 def in_new_groups(form: Form) -> Iterator[Row]:
-    nodes = form.pick(1, NODES, NODES)
-    with ray_cluster([BUNDLE] * nodes), LocalCluster() as cluster:
+    # One node is Ray's best case. With several, its tasks often wait 0.1 s for news of the bundles.
+    with ray_cluster([NODE]), LocalCluster() as cluster:
         import ray
 
         nothing = ray.remote(lambda: 0)
-        cluster.add_nodes(nodes, BUNDLE)
+        cluster.add_node(NODE)
         client = cluster.client()
-        for bundles in sorted({1, nodes}):
+        for bundles in (1, 4):
             work = f"A new group to its first results, {bundles} bundle{'s' * (bundles > 1)}"
             engines = (
                 partial(our_first_results, client, bundles),
                 partial(their_first_results, nothing, bundles),
             )
-            each = (partial(paced, engine, form.pick(1, 7, 15)) for engine in engines)
+            each = (partial(paced, engine, form.pick(1, 5, 11)) for engine in engines)
             yield Row(f"{work}, {PAUSE} s apart", "ms", *alternate(form.rounds, *each), target=2)
-            each = (partial(back_to_back, engine, form.pick(2, 40, 200)) for engine in engines)
+            each = (partial(back_to_back, engine, form.pick(2, 20, 50)) for engine in engines)
             yield Row(f"{work}, back to back", "groups/s", *alternate(form.rounds, *each), target=1)
 
 

@@ -63,18 +63,19 @@ def peak_megabytes(work: Callable[[], object]) -> float:
         tracemalloc.stop()
 
 
-def our_first_results(client: Client, bundles: int) -> float:
-    """Seconds from asking for a group to a result from each bundle. It is then removed."""
+def our_first_results(client: Client, bundles: int, stay: float) -> float:
+    """Seconds from a group's request to a result from each bundle. It is removed after `stay`."""
     began = time.perf_counter()
     group = client.placement_group([{"CPU": 1}] * bundles)
     tasks = [group.executor(bundle_index=index).submit(lambda: 0) for index in range(bundles)]
     assert [task.result() for task in tasks] == [0] * bundles
     took = time.perf_counter() - began
+    time.sleep(stay)
     client.remove_placement_group(group)
     return took
 
 
-def their_first_results(nothing: Any, bundles: int) -> float:
+def their_first_results(nothing: Any, bundles: int, stay: float) -> float:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -84,22 +85,26 @@ def their_first_results(nothing: Any, bundles: int) -> float:
     tasks = [nothing.options(scheduling_strategy=place).remote() for place in places]
     assert ray.get(tasks) == [0] * bundles
     took = time.perf_counter() - began
+    time.sleep(stay)
     ray.util.remove_placement_group(group)
     return took
 
 
-def paced(first_results: Callable[[], float], count: int) -> float:
-    """The median milliseconds, with a pause before each group."""
+def paced(first_results: Callable[[float], float], count: int) -> float:
+    """The median milliseconds, with a pause between groups.
+
+    A group stays for half of it, since Ray ends the workers of one that is removed at once.
+    """
 
     def once() -> float:
-        time.sleep(PAUSE)
-        return first_results()
+        time.sleep(PAUSE / 2)
+        return first_results(PAUSE / 2)
 
     return statistics.median(once() for _ in range(count)) * 1000
 
 
-def back_to_back(first_results: Callable[[], float], count: int) -> float:
-    return count / seconds(lambda: [first_results() for _ in range(count)])
+def back_to_back(first_results: Callable[[float], float], count: int) -> float:
+    return count / seconds(lambda: [first_results(0) for _ in range(count)])
 
 
 def measure(form: Form) -> Iterator[Row]:
@@ -115,16 +120,16 @@ def in_new_groups(form: Form) -> Iterator[Row]:
         nothing = ray.remote(lambda: 0)
         cluster.add_node(NODE)
         client = cluster.client()
-        for bundles in (1, 4):
-            work = f"A new group to its first results, {bundles} bundle{'s' * (bundles > 1)}"
-            engines = (
-                partial(our_first_results, client, bundles),
-                partial(their_first_results, nothing, bundles),
-            )
-            each = (partial(paced, engine, form.pick(1, 5, 11)) for engine in engines)
-            yield Row(f"{work}, {PAUSE} s apart", "ms", *alternate(form.rounds, *each), target=2)
-            each = (partial(back_to_back, engine, form.pick(2, 20, 50)) for engine in engines)
-            yield Row(f"{work}, back to back", "groups/s", *alternate(form.rounds, *each), target=1)
+        engines = partial(our_first_results, client), partial(their_first_results, nothing)
+        # The paced rows come first, while Ray still has all of its workers.
+        for pattern, name, unit, count, target in (
+            (paced, f"{PAUSE} s apart", "ms", form.pick(1, 5, 11), 2),
+            (back_to_back, "back to back", "groups/s", form.pick(2, 10, 20), 1),
+        ):
+            for bundles, size in ((1, "1 bundle"), (4, "4 bundles")):
+                each = (partial(pattern, partial(engine, bundles), count) for engine in engines)
+                work = f"A new group of {size} to its first results, {name}"
+                yield Row(work, unit, *alternate(form.rounds, *each), target=target)
 
 
 def in_one_group(form: Form) -> Iterator[Row]:

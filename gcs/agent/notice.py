@@ -12,7 +12,6 @@ from gcs.agent.execution import environment
 from gcs.agent.execution.process import ProcessTree
 from gcs.agent.execution.tail import Tail, last_line
 from gcs.config.amounts import parse_seconds
-from gcs_common.model import limits
 from gcs_common.model.errors import InvalidArgument, quote
 
 log = structlog.get_logger()
@@ -21,12 +20,15 @@ _RETRY_SECONDS = 5.0
 _ANSWER_SECONDS = 3.0
 _UNIX_TIME = 1e9
 """A number above this is a moment, since as a duration it would be over thirty years."""
+_LONGEST_NOTICE = 30 * 86400
+"""A later deadline is a slip, such as milliseconds, and work would wait for it without saving."""
 
 
 class NoticeCommand:
     """Runs a shell command until it succeeds. Its last line is the deadline."""
 
     def __init__(self, command: str | None, default: float) -> None:
+        command = (command or "").strip()  # A shell succeeds at once with a blank one.
         self._default = default
         self._process: ProcessTree | None = None
         self._tail = Tail()
@@ -83,17 +85,22 @@ class NoticeCommand:
 
 def parse_deadline(text: str) -> float:
     """The seconds left, from a duration, a Unix time, or an ISO 8601 time (in UTC by default)."""
+    seconds = _seconds_left(text)
+    if seconds is not None and seconds <= _LONGEST_NOTICE:
+        return max(seconds, 0)
+    fault = (
+        "no duration such as 120 or 2m, and no time such as 2027-01-31T08:22:00Z"
+        if seconds is None
+        else "more than 30 days away"
+    )
+    raise InvalidArgument(f"the notice command printed {quote(text)}, which is {fault}")
+
+
+def _seconds_left(text: str) -> float | None:
     with suppress(InvalidArgument):
         seconds = parse_seconds(text)
-        return _bounded(seconds - time.time() if seconds > _UNIX_TIME else seconds)
+        return seconds - time.time() if seconds > _UNIX_TIME else seconds
     with suppress(ValueError):
         moment = datetime.fromisoformat(text.strip())
-        return _bounded(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time())
-    raise InvalidArgument(
-        f"the notice command printed {quote(text)}, which is no duration such as 120 or 2m, "
-        "and no time such as 2027-01-31T08:22:00Z"
-    )
-
-
-def _bounded(seconds: float) -> float:
-    return min(max(seconds, 0), limits.SECONDS)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    return None

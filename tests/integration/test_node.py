@@ -1,5 +1,6 @@
 """`gcs node` as a process: what it offers, and how it ends."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ import pytest
 
 import gcs_client
 from gcs.agent.host import machine
-from gcs.agent.notice import parse_deadline
+from gcs.agent.notice import NoticeCommand, parse_deadline
 from gcs_common.transport.target import Target
 from tests.integration.marks import is_running
 from tests.waiting import eventually
@@ -218,6 +219,23 @@ def test_after_sigterm_the_notice_command_may_give_the_deadline(
 def test_a_deadline_is_a_duration_or_a_time(monkeypatch, text, seconds):
     monkeypatch.setattr(time, "time", datetime(2027, 1, 15, 8, tzinfo=UTC).timestamp)
     assert parse_deadline(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["1800000120000", "20270115", "1e999", "2028-01-15T08:02:00Z"])
+def test_a_deadline_that_is_far_away_is_a_slip(monkeypatch, text):
+    monkeypatch.setattr(time, "time", datetime(2027, 1, 15, 8, tzinfo=UTC).timestamp)
+    with pytest.raises(gcs_client.InvalidArgument, match="more than 30 days away"):
+        parse_deadline(text)
+
+
+def test_a_blank_notice_command_is_none():
+    async def has_started():
+        notice = NoticeCommand(" \n", 30)
+        started = len(asyncio.all_tasks()) > 1
+        await notice.close()
+        return started
+
+    assert not asyncio.run(has_started())
 
 
 IN_A_POD = """

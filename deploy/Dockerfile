@@ -1,5 +1,7 @@
 # Build from the repository's root: docker build -f deploy/Dockerfile -t gcs-placement .
-FROM python:3.12-slim AS build
+# Functions are sent only between equal versions of Python. Give yours with --build-arg PYTHON=3.11
+ARG PYTHON=3.12
+FROM python:${PYTHON}-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY common common
@@ -8,7 +10,7 @@ COPY client client
 COPY gcs gcs
 RUN python -m venv /opt/gcs && /opt/gcs/bin/pip install --no-cache-dir '.[postgres,kubernetes]'
 
-FROM python:3.12-slim
+FROM python:${PYTHON}-slim
 # The processes that work leaves behind fall to process 1, which has to reap them.
 RUN apt-get update && apt-get install --yes --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \

@@ -47,6 +47,47 @@ def test_options_of_sbatch_stay_as_they_were_typed(file):
 
 
 @pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("time: 4:00:00", "4:00:00"),
+        ("time: 2-12", "2-12"),
+        ("time: 90", "90"),
+        ("time: UNLIMITED", "UNLIMITED"),
+        ("time: 1h30m", "90"),
+        ("time-min: 90s", "2"),
+        ("mem: 16Gi", "16G"),
+        ("mem-per-gpu: 500MiB", "500M"),
+        ("exclusive: yes", True),
+        ("exclusive: No", False),
+        ("exclusive: user", "user"),
+        ("chdir: ~/runs/", "/home/ann/runs/"),
+        ("comment: costs $5 ~ a/b", "costs $5 ~ a/b"),
+    ],
+)
+def test_this_files_own_forms_become_those_of_sbatch(file, monkeypatch, typed, meant):
+    monkeypatch.setenv("HOME", "/home/ann")
+    file.write_text(GOOD.replace("local", f"slurm, sbatch: {{{typed}}}"))
+    assert list(load(file).provider.sbatch.values()) == [meant]
+
+
+@pytest.mark.parametrize("start", ["~", "$HOME", "${HOME}"])
+def test_a_path_may_begin_as_in_a_shell(file, monkeypatch, start):
+    def provider(text):
+        file.write_text(GOOD.replace("local", text))
+        return load(file).provider
+
+    monkeypatch.setenv("HOME", "/home/ann")
+    slurm = provider(f"slurm, state_dir: '{start}/x', command: ['{start}/x', 'echo $HOME', $0]")
+    assert slurm.command == ["/home/ann/x", "echo $HOME", "$0"]
+    paths = [
+        slurm.state_dir,
+        provider(f"local, log_dir: '{start}/x'").log_dir,
+        provider(f"kubernetes, image: i, kubeconfig: '{start}/x'").kubeconfig,
+    ]
+    assert list(map(str, paths)) == ["/home/ann/x"] * 3
+
+
+@pytest.mark.parametrize(
     ("old", "new", "error"),
     [
         ("idle_timeout", "idle_timout", ":2: idle_timout: is not a known key; did you mean"),
@@ -69,6 +110,22 @@ def test_options_of_sbatch_stay_as_they_were_typed(file):
         ("local", "slurm, sbatch: {p: gpu}", ":1: provider.sbatch.p: must be the long name"),
         ("local", "slurm, sbatch: {gres: [a]}", ":1: provider.sbatch.gres: must be text"),
         ("local", "slurm, sbatch: {partition: gpu,long}", ":1: provider.sbatch.long: must be text"),
+        ("local", "slurm, sbatch: {time: 1.5}", ":1: provider.sbatch.time: is '1.5', must be a"),
+        ("local", "slurm, sbatch: {time: 4 hours}", ":1: provider.sbatch.time: is '4 hours', must"),
+        ("local", "slurm, sbatch: {error: e}", ":1: provider.sbatch.error: is for the autoscaler"),
+        ("local", "slurm, sbatch: {signal: USR1@90}", ":1: provider.sbatch.signal: is for the"),
+        ("local", "slurm, setup: '#SBATCH -A lab'", ":1: provider.setup: has a #SBATCH line"),
+        ("local", "slurm, state_dir: $UNSET/x", ":1: provider.state_dir: begins with $UNSET"),
+        (
+            "local",
+            "kubernetes, image: i, container: {env: {A: b}}",
+            ":1: provider.container.env: must be a list of mappings",
+        ),
+        (
+            "local",
+            "kubernetes, image: i, pod: {spec: [a]}",
+            ":1: provider.pod.spec: must be a mapping",
+        ),
         ("min: 0", "provider: {stok: 1}", ":7: node_types.h100.provider.stok: is not a known key"),
         ("idle_timeout: 300", "boot_timeout: 0", ":2: boot_timeout: is"),
         ("idle_timeout: 300", "name: My_Scaler", ":2: name: is 'My_Scaler', must be"),

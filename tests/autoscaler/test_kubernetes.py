@@ -163,6 +163,13 @@ def test_a_quota_is_a_stock_out(api, options):
     assert len(nodes.instances()) == 2
 
 
+@pytest.mark.parametrize("text", ["a: [", "hello", "- a", ""])
+def test_a_damaged_kubeconfig_is_named(tmp_path, text):
+    (file := tmp_path / "kubeconfig").write_text(text)
+    with pytest.raises(FailedPrecondition, match=f"cannot use {file}"):
+        provider({"image": "gcs:test", "kubeconfig": file})
+
+
 def test_other_refusals_say_why_and_are_no_stock_out(api, options, kubeconfig, tmp_path):
     def refusal(nodes, **additions):
         with pytest.raises(GcsError) as raised:

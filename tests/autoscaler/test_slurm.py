@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -142,6 +144,13 @@ def test_gpus_are_added_to_a_gres_that_lacks_them(given, asked):
     assert f"--gres={asked}" in sbatch_flags(order, order.options, "name", 1, Path())
 
 
+def test_a_users_variables_do_not_divert_the_log(slurm, provider, monkeypatch):
+    monkeypatch.setenv("SBATCH_ERROR", "/elsewhere")
+    provider().launch(*launch(1))
+    (job,) = queue(slurm, "%i")
+    assert "elsewhere" not in slurm.run("scontrol", "show", "job", job)
+
+
 def test_a_later_run_finds_its_own_jobs_whatever_the_users_filters(slurm, provider, monkeypatch):
     provider().launch(*launch(2))
     provider("other").launch(*launch(1))
@@ -162,6 +171,8 @@ def test_a_refusal_is_a_stock_out_and_a_hopeless_job_is_not_waited_for(provider)
     nodes = provider()
     with pytest.raises(OutOfStock, match="invalid partition specified: none"):
         nodes.launch(*launch(1, sbatch={"partition": "none"}))
+    with pytest.raises(OutOfStock, match=r"^sbatch: unrecognized option '--partiton"):
+        nodes.launch(*launch(1, sbatch={"partiton": "fast"}))
     nodes.launch(*launch(2, sbatch={"partition": "fast", "begin": False}))
     eventually(lambda: {instance.state for instance in nodes.instances()} == {State.DELAYED})
 
@@ -175,6 +186,18 @@ def test_a_listing_waits_for_an_sbatch_that_is_on_its_way(provider, tmp_path):
         with gate.open("w"):
             listing = threads.submit(provider().instances)
         assert len(listing.result()) == 1
+
+
+def test_notice_comes_although_the_controller_has_stopped_answering(tmp_path):
+    (tmp_path / "squeue").write_text("""#!/bin/sh
+        test -e end && echo "squeue: error: Socket timed out on send/recv operation" >&2 && exit 1
+        now=$(date +%s); echo $((now + 302)) > end; echo $((now - 3600)) $(cat end)
+    """)
+    (tmp_path / "squeue").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    command = [sys.executable, "-m", "gcs", "slurm-notice", "--before=5m"]
+    said = subprocess.check_output(command, env=env, cwd=tmp_path, text=True)
+    assert said == (tmp_path / "end").read_text()
 
 
 def test_a_machine_without_slurm_is_told_so(provider, monkeypatch):

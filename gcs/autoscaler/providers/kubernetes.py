@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from http import HTTPStatus
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kubernetes import client, config
-from pydantic import Field
+from pydantic import Field, model_validator
 from urllib3.exceptions import HTTPError
 
 from gcs.autoscaler.providers import Instance, Launch, Options, OutOfStock, Provider, State
-from gcs.config.model import Model, Seconds, Text, Verbatim
+from gcs.autoscaler.providers.paths import ShellPath
+from gcs.config.model import FieldError, Model, Seconds, Text, Verbatim
 from gcs_common.model.errors import FailedPrecondition, GcsError, Unavailable
 from gcs_common.model.quantities import CPU, GPU, MEMORY, canonical_name
 
@@ -32,6 +32,19 @@ _RESOURCES = {CPU: "cpu", MEMORY: "memory", GPU: "nvidia.com/gpu"}
 
 _Object = dict[str, Any]
 
+# The parts of a pod that this module reads or extends. Kubernetes checks all the others.
+_MAPPING, _LIST, _LIST_OF_MAPPINGS = "a mapping", "a list", "a list of mappings"
+_SHAPES = {
+    "pod.spec": _MAPPING,
+    "pod.spec.containers": _LIST_OF_MAPPINGS,
+    "pod.spec.volumes": _LIST_OF_MAPPINGS,
+    "container.args": _LIST,
+    "container.env": _LIST_OF_MAPPINGS,
+    "container.resources": _MAPPING,
+    "container.resources.limits": _MAPPING,
+    "container.volumeMounts": _LIST_OF_MAPPINGS,
+}
+
 
 class PodOptions(Model):
     """Additions to a pod. Mappings merge, lists are appended, and a null removes a key."""
@@ -40,6 +53,17 @@ class PodOptions(Model):
     """Part of a Pod, such as `spec: {nodeSelector: ...}`."""
     container: Verbatim = Field(default_factory=dict)
     """Part of the agent's Container, such as `volumeMounts`."""
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        for path, shape in _SHAPES.items():
+            keys = path.split(".")
+            value: Any = {"pod": self.pod, "container": self.container}
+            for key in keys:
+                value = (value or {}).get(key)
+            if value is not None and not _has_shape(value, shape):
+                raise FieldError(f"must be {shape}, as in a Pod's manifest", *keys)
+        return self
 
 
 class KubernetesOptions(Options, PodOptions):
@@ -50,7 +74,7 @@ class KubernetesOptions(Options, PodOptions):
     command: list[Text] = Field(default_factory=lambda: ["gcs"])
     """How to run `gcs` in the image."""
     namespace: Text = "default"
-    kubeconfig: Path | None = None
+    kubeconfig: ShellPath | None = None
     """Default: the pod's own service account, or outside a pod what kubectl would use."""
     context: Text | None = None
     unschedulable_timeout: Seconds = 120
@@ -199,14 +223,20 @@ def _connect(options: KubernetesOptions) -> Any:
     loaders: Any = config  # Its functions have no annotations.
     try:
         if options.kubeconfig or options.context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-            file = options.kubeconfig and str(options.kubeconfig.expanduser())
+            file = options.kubeconfig and str(options.kubeconfig)
             loaders.load_kube_config(file, options.context, settings, persist_config=False)
         else:
             loaders.load_incluster_config(settings)
-    except config.ConfigException as error:
+    except Exception as error:  # The loader trusts the file, so a damaged one raises anything.
         source = options.kubeconfig or "the default kubeconfig"
         raise FailedPrecondition(f"cannot use {source}: {error}") from None
     return client.ApiClient(settings)
+
+
+def _has_shape(value: object, shape: str) -> bool:
+    if shape == _LIST_OF_MAPPINGS:
+        return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    return isinstance(value, list if shape == _LIST else dict)
 
 
 def _equip(spec: _Object) -> None:

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated
 
 import platformdirs
@@ -16,6 +15,7 @@ import psutil
 from pydantic import Field
 
 from gcs.autoscaler.providers import Instance, Launch, Options, OutOfStock, Provider, State
+from gcs.autoscaler.providers.paths import ShellPath
 from gcs.config.model import Model
 
 _STOP_SECONDS = 10.0
@@ -24,7 +24,7 @@ _STOP_SECONDS = 10.0
 class LocalOptions(Options):
     """The `provider` section."""
 
-    log_dir: Path | None = None
+    log_dir: ShellPath | None = None
     """Where the agents' log goes. Default: the user's log folder."""
 
     @classmethod
@@ -56,7 +56,7 @@ class LocalProvider(Provider):
     def __init__(self, options: LocalOptions, owner: str) -> None:
         super().__init__(options, owner)
         folder = options.log_dir or platformdirs.user_log_path("gcs")
-        self._log = folder.expanduser() / f"{owner}.log"
+        self._log = folder / f"{owner}.log"
 
     def instances(self) -> list[Instance]:
         return [self._inspect(instance_id, agent) for instance_id, agent in self._known().items()]

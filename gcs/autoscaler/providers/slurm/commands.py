@@ -12,9 +12,10 @@ _UNANSWERED = re.compile(
     r"Unable to contact|timed out|Zero Bytes|connection failure|temporarily|in standby", re.I
 )
 # Tokens must not reach a job's record, a filter would hide jobs from a listing, and the variables
-# of an allocation that this process runs in would shape the steps of another.
+# of an allocation that this process runs in would shape the steps of another. The options of
+# sbatch that the config refuses must not come in this way either.
 _WITHHELD = re.compile(
-    r"GCS_|SQUEUE_|SCANCEL_|SRUN_|SLURM_(?!CONF|JWT)|SBATCH_(WAIT|ARRAY|CLUSTER)"
+    r"GCS_|SQUEUE_|SCANCEL_|SRUN_|SLURM_(?!CONF|JWT)|SBATCH_(WAIT|ARRAY|CLUSTER|ERROR|SIGNAL)"
 )
 
 
@@ -43,7 +44,7 @@ def run(*words: str, script: str = "", pass_fds: Sequence[int] = ()) -> str:
     except subprocess.TimeoutExpired:
         raise Unavailable(f"{words[0]} did not answer in {_TIMEOUT:g} s") from None
     if done.returncode:
-        lines = (line.removeprefix(f"{words[0]}: error: ") for line in done.stderr.splitlines())
+        lines = re.sub(rf"(?m)^{words[0]}: (error: )?", "", done.stderr).splitlines()
         cause = f"{words[0]}: {'; '.join(lines) or f'exit code {done.returncode}'}"
         raise Unavailable(cause) if _UNANSWERED.search(cause) else Refused(cause)
     return done.stdout

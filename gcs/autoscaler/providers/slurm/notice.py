@@ -3,9 +3,10 @@
 import math
 import signal
 import time
+from contextlib import suppress
 
 from gcs.autoscaler.providers.slurm import commands
-from gcs_common.model.errors import NotFound
+from gcs_common.model.errors import NotFound, Unavailable
 
 _LOOK_SECONDS = 300.0
 """A time limit may be changed, and every node of every allocation asks."""
@@ -21,7 +22,9 @@ def await_end(job_id: str, before: float) -> float | None:
     while (left := end - min(before, (end - start) / 2) - time.time()) > 0:
         # Slurm preempts by bringing the end forward to the grace time, and sending SIGTERM.
         signalled = signal.sigtimedwait({signal.SIGTERM}, min(left, _LOOK_SECONDS))
-        known, (start, end) = end, _times(job_id)
+        known = end
+        with suppress(Unavailable):  # A busy controller still enforces the last known limit.
+            start, end = _times(job_id)
         if signalled:
             return end if time.time() < end < known else None
     return end

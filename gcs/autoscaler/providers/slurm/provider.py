@@ -48,7 +48,7 @@ class SlurmProvider(Provider):
         super().__init__(options, owner)
         self._options = options
         folder = options.state_dir or platformdirs.user_state_path("gcs") / "slurm"
-        self._folder = folder.expanduser().absolute() / owner
+        self._folder = folder.absolute() / owner
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:

@@ -121,7 +121,7 @@ class Autoscaler:
         rolled_back = fleet.stranded.intersection(instance.id for instance in chain(*unwanted))
         fleet.stranded = rolled_back | (fleet.stranded & census.leaving.keys())
         launches = Counter({offer.name: count for offer, count in plan.launches.items()})
-        if launches and census.is_half_drained(self._view.time):
+        if launches and census.is_half_gone:
             return _BUSY_WAIT
         if launches and not rolled_back and not fleet.must_wait(launches, now):
             self._launch(plan, node_token, now)

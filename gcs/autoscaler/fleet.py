@@ -28,7 +28,8 @@ _LISTING_SECONDS = 120.0
 _YOUNG_SECONDS = 300.0
 """A node that dies sooner than this after joining, with no notice, is a failure of its type."""
 _DOUBLINGS = 4
-_DRAIN_SPREAD = 5.0
+_DEPARTURE_SPREAD = 5.0
+"""How far apart the nodes of an allocation that ends may drain or die."""
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Census:
     """The leaving instances that have yet to be terminated, each with the cause."""
     unlisted: Counter[str] = field(default_factory=Counter)
     """How many more of each type were launched, and have yet to show in the listing."""
+    is_half_gone: bool = False
+    """Whether some nodes of an allocation have just drained or died, and the rest may follow."""
 
     def staying(self) -> list[Instance]:
         """All but the leaving instances."""
@@ -59,14 +62,6 @@ class Census:
         for instance in self.staying():
             sets[instance.allocation or instance.id].append(instance)
         return list(sets.values())
-
-    def is_half_drained(self, time: float) -> bool:
-        """Whether some nodes of an allocation have just begun to drain, and the rest may follow."""
-        drains = defaultdict(list)
-        for instance, node in self.running.values():
-            if instance.allocation:
-                drains[instance.allocation].append(node.drain_time)
-        return any(not all(t) and time - max(t) < _DRAIN_SPREAD for t in drains.values())
 
     def finished(self) -> dict[Instance, str]:
         """What can be terminated now of `to_terminate`, with the causes."""
@@ -104,6 +99,8 @@ class InstanceFleet:
         """For each type, when each instance was launched that has yet to be listed."""
         self._young: dict[str, tuple[str, float]] = {}
         """New instances, each with its type and when it was last seen without a node."""
+        self._departed: dict[str, float] = {}
+        """When the node of an allocation's instance was first seen drained or dead."""
         self._found_labels: dict[str, dict[str, str]] = {}
         """For each type whose agents found that they can read an admin token, their label."""
         self.stranded: set[str] = set()
@@ -124,6 +121,7 @@ class InstanceFleet:
             self._found_labels[instance.node_type] = found
         self._match_launches(census, listed, now)
         self._count_losses(census, listed, node_of, now)
+        self._note_departures(census, listed, node_of, now)
         keys = [
             *((id_, False) for id_ in census.booting),
             *((id_, True) for id_ in census.leaving),
@@ -228,6 +226,24 @@ class InstanceFleet:
                 del self._young[id_]
                 if not node.HasField("drain_deadline"):
                     self.failed(name, f"a node died soon after joining ({node.death_cause})", now)
+
+    def _note_departures(
+        self, census: Census, listed: dict[str, Instance], node_of: dict[str, Node], now: float
+    ) -> None:
+        """A gang that loses a whole allocation must not have it replaced node by node."""
+        joined = {id_ for id_ in listed.keys() & node_of.keys() if listed[id_].allocation}
+        self._departed = {
+            id_: self._departed.get(id_, now)
+            for id_ in joined
+            if not node_of[id_].alive or node_of[id_].HasField("drain_deadline")
+        }
+        ending = {
+            listed[id_].allocation
+            for id_, since in self._departed.items()
+            if now - since < _DEPARTURE_SPREAD
+        }
+        remaining = joined - self._departed.keys()
+        census.is_half_gone = any(listed[id_].allocation in ending for id_ in remaining)
 
     def _leaving(self, now: float, lately: bool) -> list[Instance]:
         return [

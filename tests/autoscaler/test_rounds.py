@@ -544,13 +544,35 @@ def test_an_idle_node_that_is_reserved_is_left_alone(client, cloud, scaler, monk
     assert (len(drained), cloud.up()) == (1, {"a": 1})
 
 
-def test_an_allocation_that_drains_node_by_node_is_replaced_by_one_request(client, cloud, scaler):
+@pytest.fixture
+def allocated(client, cloud, scaler):
+    """A gang is on an allocation of two nodes. Gives the function that runs rounds."""
     cloud.as_allocations = True
     gang, run = client.placement_group(**on("a", 2)), scaler(kind("a"))
     run(0)
     cloud.boot(cloud.ids(State.QUEUED))
     assert gang.wait()
-    for node_id in cloud.nodes.values():
-        client.drain_node(node_id, 3600)
-        run(1, rounds=1)
+    run(1000)
+    return run
+
+
+@pytest.mark.parametrize("state", [State.UP, State.STOPPING])
+@pytest.mark.parametrize("drains", [True, False])
+def test_an_allocation_that_goes_node_by_node_is_replaced_by_one_request(
+    client, cloud, allocated, state, drains
+):
+    cloud.change(ids := cloud.ids(), state=state)
+    for instance_id in ids:
+        if drains:
+            client.drain_node(cloud.nodes[instance_id], 3600)
+        else:
+            cloud.kill(instance_id)
+        allocated(1001, rounds=1)
     assert cloud.sizes(State.QUEUED) == [("a", 2)]
+
+
+def test_a_node_that_its_allocation_does_not_follow_is_replaced_alone(cloud, allocated):
+    cloud.kill(cloud.ids()[0])
+    allocated(1001)
+    allocated(1010)
+    assert cloud.sizes(State.QUEUED) == [("a", 1)]

@@ -13,6 +13,7 @@ from gcs_client import ClusterEvent, InvalidArgument, PermissionDenied, aio
 from gcs_protos.v1.event_service_pb2 import ListEventsRequest, ListEventsResponse
 from gcs_protos.v1.history_pb2 import GroupEvent
 from tests.cli.conftest import alone as alone
+from tests.dashboard.scenes import named_nodes
 from tests.waiting import eventually
 
 
@@ -69,9 +70,10 @@ def test_each_filter_keeps_its_events(night):
     assert told(client, kind="evicted,node-died") == ["EVICTED low", "NODE_DIED"]
     low = ["CREATED low", "PLACED low", "EVICTED low", "REMOVED low"]
     (removal,) = client.events(group="low", limit=1)
-    for typed in ("low", "lo*", removal.placement_group_id[:8]):
+    for typed in ("low", "lo*", "nlp/low", "nlp/l*", removal.placement_group_id[:8]):
         assert told(client, group=typed) == low
     assert told(client, group="lo") == told(client, group=removal.placement_group_id[:3]) == []
+    assert told(client, group="vision/low") == told(client, group="nlp/") == []
     on_node = told(client, node=night.gpu.id[:8], kind=["placed", "evicted", "lost", "created"])
     assert on_node == ["PLACED low", "EVICTED low", "PLACED high", "LOST high"]
     assert told(client, node="simulated") == told(client, node=night.gpu.id)
@@ -82,6 +84,13 @@ def test_each_filter_keeps_its_events(night):
     assert told(client, namespace="default") == ["CREATED other", "PAUSED other"]
     assert told(client, group="low", since=removal.time) == low[3:]
     assert told(client, group="low", until=removal.time) == low[:3]
+
+
+def test_a_node_that_joins_with_a_bad_gpu_has_it_logged(gcs_cluster):
+    with named_nodes(gcs_cluster) as add:
+        add("worn", {"GPU": 2}, status={"gpus": [{}, {"fault": "it fell off the bus"}]})
+        (event,) = gcs_cluster.client().events(node="worn", kind="gpu-withdrawn")
+    assert event.description == "had a GPU withdrawn: GPU 1, it fell off the bus"
 
 
 def test_a_user_sees_only_its_namespace(night):

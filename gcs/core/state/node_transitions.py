@@ -48,6 +48,8 @@ def add(state: ClusterState, record: Node, *, restored: bool = False) -> NodeInf
         _emit(state, node, ClusterEvent.NODE_JOINED)
         if record.health_failure:
             _emit(state, node, ClusterEvent.NODE_UNHEALTHY, record.health_failure)
+        for device, cause in sorted(record.withdrawn_gpus.items()):
+            _emit(state, node, ClusterEvent.GPU_WITHDRAWN, f"GPU {device}, {cause}")
         _save(state, node)
         _judge_health(state, node)
     elif (ahead := record.drain_time - state.clock.now) > 0:

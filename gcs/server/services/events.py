@@ -31,15 +31,13 @@ class EventService:
         most = min(request.page_size or _PAGE_EVENTS, _PAGE_EVENTS)
         rows, start = self._log.before(end)
         page, size = pb.ListEventsResponse(), 0
-        if start > self._log.start:
+        is_early = rows and StoredEvents.FromString(rows[-1][1]).latest_time < wanted.since
+        if start > self._log.start and not is_early:
             page.next_page_token = str(start)
         for key, row in rows:
-            if not all(needle in row for needle in wanted.needles) and not wanted.since:
+            if not all(needle in row for needle in wanted.needles):
                 continue
             stored = StoredEvents.FromString(row)
-            if stored.latest_time < wanted.since:
-                page.next_page_token = ""
-                break
             for place, event in wanted.search(stored, done if key + 1 == end else 0):
                 if len(page.events) == most or size > limits.PAGE_BYTES:
                     page.next_page_token = f"{key + 1}-{place}"
@@ -62,7 +60,12 @@ class _Filter:
         self._group = limits.check_name(request.group, "group")
         self._node = limits.check_name(request.node, "node")
         self._person = limits.check_name(request.person, "person")
-        names = (self._namespace, self._group.removesuffix("*"), self._node.removesuffix("*"))
+        names = (
+            self._namespace,
+            self._group.rpartition("/")[2].removesuffix("*"),
+            self._node.removesuffix("*"),
+            self._person in repr(self._person) and self._person,  # `by` may have it escaped.
+        )
         self.needles = [name.encode() for name in names if name]
         """A row that lacks any of these bytes is not worth decoding."""
 
@@ -91,8 +94,12 @@ class _Filter:
         event = run.event
         if run.names:
             event.placement_group_id, event.name = run.placement_group_ids[index], run.names[index]
+        if not (typed := self._group):
+            return event
+        # Lists show a name after its namespace, and that is what people copy.
+        spellings = {typed, typed.removeprefix(f"{event.namespace}/") or typed}
         ids = event.placement_group_id, event.job_id
-        return event if not self._group or _means(self._group, event.name, *ids) else None
+        return event if any(_means(each, event.name, *ids) for each in spellings) else None
 
 
 def _means(typed: str, name: str, *ids: str) -> bool:

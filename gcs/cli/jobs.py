@@ -1,7 +1,6 @@
 """`gcs jobs`, `gcs cancel` and `gcs rerun`."""
 
 import shlex
-import time
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated
@@ -129,7 +128,7 @@ def _print_jobs(records: Sequence[JobRecord], namespaces: bool) -> None:
             record.owner or "-",
             job_words.state(record),
             text.age(record.submit_time),
-            _lasted(record.start_time, record.end_time),
+            _lasted(listing.run_seconds(record)),
             _shortened(" ".join(shlex.join(record.spec.command).split())) or "-",
             listing.standing(record),
         )
@@ -181,7 +180,7 @@ def _attempt_row(attempt: JobAttempt) -> output.Row:
         str(attempt.number),
         str(attempt.option_index),
         text.moment(attempt.launch_time),
-        _lasted(attempt.start_time, attempt.end_time),
+        _lasted(listing.attempt_seconds(attempt)),
         listing.hosts(attempt),
         outcome + (f": {attempt.cause}" if attempt.cause else ""),
     )
@@ -191,8 +190,8 @@ def _rank_rows(attempt: JobAttempt) -> list[output.Row]:
     return [(str(r.number), r.host, text.short(r.node_id), r.state) for r in listing.ranks(attempt)]
 
 
-def _lasted(start: float, end: float) -> str:
-    return text.duration(round((end or time.time()) - start, 2)) if start else "-"
+def _lasted(seconds: float | None) -> str:
+    return "-" if seconds is None else text.duration(round(seconds, 2))
 
 
 def _shortened(line: str) -> str:

@@ -199,31 +199,20 @@ def _print_teams(teams: Sequence[TeamStatus], known: Iterable[TeamStatus]) -> No
 
 
 def _rows(team: TeamStatus, guaranteed: Set[str]) -> Iterator[output.Row]:
-    terms, name, policy = team.quota, team.namespace, _policy(team)
-    borrowed = {key: n for key, n in listing.borrowed(team, guaranteed).items() if n}
-    columns = (terms.limit, terms.owner_limit, team.held, borrowed, team.waiting)
-    for key in listing.keys_of(team) or ["-"]:
-        cells = [text.amount(key, amounts[key]) if key in amounts else "-" for amounts in columns]
-        yield (name, key, _guarantee(team, key), *cells, policy)
+    name, policy = team.namespace, listing.policy(team)
+    if not (allotments := listing.allotments(team, guaranteed)):
+        yield (name, *["-"] * (len(_COLUMNS) - 2), policy)
+    for each in allotments:
+        amounts = each.limit, each.owner_limit, each.held, each.borrowed or None, each.waiting
+        cells = ["-" if amount is None else text.amount(each.key, amount) for amount in amounts]
+        yield (name, each.key, _guarantee(each), *cells, policy)
         name = policy = ""
 
 
-def _guarantee(team: TeamStatus, key: str) -> output.Cell:
-    if key not in team.quota.guarantee:
+def _guarantee(allotment: listing.Allotment) -> output.Cell:
+    key, given, now = allotment.key, allotment.promised, allotment.guarantee or 0
+    if given is None:
         return "-"
-    given, now = team.quota.guarantee[key], team.effective_guarantee.get(key, 0)
     if now < given:
         return Colored(f"{text.amount(key, given)} ({text.amount(key, now)} now)", "yellow")
     return text.amount(key, given)
-
-
-def _policy(team: TeamStatus) -> str:
-    if not team.HasField("quota"):
-        return "no quota"
-    terms = team.quota
-    facts = [
-        f"weight {terms.weight:g}" * (terms.weight != 1),
-        f"max priority {terms.max_priority}" * terms.HasField("max_priority"),
-        f"max time limit {text.duration(terms.max_time_limit)}" * terms.HasField("max_time_limit"),
-    ]
-    return ", ".join(filter(None, facts))

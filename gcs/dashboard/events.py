@@ -1,11 +1,22 @@
 """The cluster's events as the page shows them."""
 
+from typing import Literal, TypeAlias
+
 from gcs.dashboard.query import Json
 from gcs_client import ClusterEvent
 from gcs_common.model.text import short
 
+Subject: TypeAlias = Literal["group", "job", "node"]
+
 KINDS = [kind.lower().replace("_", "-") for kind, number in ClusterEvent.Kind.items() if number]
 _NODES_NAMED = 2
+
+
+def concerns(event: ClusterEvent, subject: Subject, id_: str) -> bool:
+    """Whether an event is of the group, job or node with just this id."""
+    if subject == "node":
+        return any(node.node_id == id_ for node in event.nodes)
+    return id_ == (event.job_id if subject == "job" else event.placement_group_id)
 
 
 def describe(event: ClusterEvent) -> Json:

@@ -13,7 +13,15 @@ from gcs_protos.v1.run_service_pb2 import RunLogEntry
 LOG_LINES = 500
 _LINE_CHARACTERS = 2000
 _COMMAND_CHARACTERS = 100
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0a-\x1f\x7f]")
+_TERMINAL_CODES = re.compile(
+    r"""
+      \x1b \[ [0-?]* [ -/]* [@-~]                    # Colours, and moves of the cursor.
+    | \x1b [\]PX^_] [^\x07\x1b]* (?: \x07 | \x1b\\ )  # A window's title, or a link's target.
+    | \x1b [ -/]* [0-~]                              # Other escapes, as from `tput sgr0`.
+    | [\x00-\x07\x0a-\x1f\x7f-\x9f]                  # Controls, but for backspace and tab.
+    """,
+    re.VERBOSE,
+)
 
 
 class _Line(NamedTuple):
@@ -40,6 +48,7 @@ def describe(job: JobRecord, *, brief: bool) -> Json:
         "submitTime": job.submit_time,
         "startTime": job.start_time,
         "endTime": job.end_time,
+        "ranFor": jobs.run_seconds(job),
         "attempts": [] if brief else [_attempt(attempt) for attempt in reversed(job.attempts)],
     }
 
@@ -64,12 +73,23 @@ def log_lines(entries: Iterable[RunLogEntry]) -> list[Json]:
         {
             "rank": entry.output.rank if entry.HasField("output") else None,
             "time": entry.time,
-            "text": _shortened(
-                _TERMINAL_CODES.sub("", data.decode(errors="replace")), _LINE_CHARACTERS
-            ),
+            "text": _shortened(_as_displayed(data), _LINE_CHARACTERS),
         }
         for entry, data in lines[-LOG_LINES:]
     ]
+
+
+def _as_displayed(line: bytearray) -> str:
+    """What a terminal would leave of a line. What follows a backspace overwrites what is there."""
+    shown, *later = _TERMINAL_CODES.sub("", line.decode(errors="replace")).split("\b")
+    if not later:
+        return shown
+    cells, cursor = list(shown), len(shown)
+    for text in later:
+        cursor = max(0, cursor - 1)
+        cells[cursor : cursor + len(text)] = text
+        cursor += len(text)
+    return "".join(cells)
 
 
 def _attempt(attempt: JobAttempt) -> Json:
@@ -78,8 +98,7 @@ def _attempt(attempt: JobAttempt) -> Json:
         "option": attempt.option_index,
         "hosts": jobs.hosts(attempt),
         "launchTime": attempt.launch_time,
-        "startTime": attempt.start_time,
-        "endTime": attempt.end_time,
+        "ranFor": jobs.attempt_seconds(attempt),
         "outcome": JobAttempt.Outcome.Name(attempt.outcome).lower() if attempt.outcome else "",
         "cause": attempt.cause,
     }

@@ -83,7 +83,7 @@ class Fleet:
                 model = node.labels.get(labels.ACCELERATOR_TYPE, "")
                 free[model] += free_gpus(node)
                 total[model] += int(node.resources_total[GPU])
-        return [{"model": m, "free": free[m], "total": n} for m, n in total.most_common(_KINDS)]
+        return [{"model": m, "free": free[m], "total": n} for m, n in total.most_common()]
 
     @cached_property
     def map(self) -> Json:

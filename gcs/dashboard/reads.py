@@ -53,6 +53,7 @@ class Reads:
         self._answers: dict[Hashable, _Answer] = {}
         self._explained: dict[str, _Explained] = {}
         self._past_usage: dict[tuple[float, float], list[UsageRecord]] = {}
+        self._confined: bool | None = None
 
     async def ask(self, method: Callable[..., Future[T]], *arguments: Any, **keywords: Any) -> T:
         """What a method of the API has answered lately."""
@@ -80,6 +81,12 @@ class Reads:
         with suppress(PermissionDenied):
             return await self.ask(self.api.list_autoscalers)
         return None
+
+    async def is_confined(self) -> bool:
+        """Whether the token sees only one namespace. That never changes."""
+        if self._confined is None:
+            self._confined = await self.autoscalers() is None
+        return self._confined
 
     async def usage(self, since: float, until: float) -> list[UsageRecord]:
         """What each team used of each model in a period."""

@@ -4,11 +4,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence, Set
 
+from gcs.dashboard.nodes import Fleet
 from gcs.dashboard.query import Json
 from gcs.dashboard.reads import Reads
 from gcs.listing import teams
 from gcs_common.model.errors import InvalidArgument, quote
-from gcs_common.model.quantities import GPU
+from gcs_common.model.quantities import CPU, GPU, MEMORY
 from gcs_common.model.quotas import MODEL_PREFIX, is_model
 from gcs_protos.v1.quota_pb2 import TeamStatus
 from gcs_protos.v1.quota_service_pb2 import UsageRecord
@@ -20,24 +21,19 @@ _TEAMS_PLOTTED = 7
 
 def describe(team: TeamStatus, guaranteed: Set[str]) -> Json:
     """A team, with a row for each resource and GPU model. GPUs come first."""
-    borrowed, terms = teams.borrowed(team, guaranteed), team.quota
-    keys = sorted(teams.keys_of(team), key=lambda key: not (key == GPU or is_model(key)))
+    rows = sorted(teams.allotments(team, guaranteed), key=lambda row: not _is_gpu(row.key))
     return {
         "name": team.namespace,
-        "weight": terms.weight if team.HasField("quota") else None,
-        "rows": [
-            {
-                "key": key,
-                "promised": terms.guarantee.get(key),
-                "guarantee": team.effective_guarantee.get(key),
-                "limit": terms.limit.get(key),
-                "held": team.held.get(key, 0),
-                "borrowed": borrowed.get(key),
-                "waiting": team.waiting.get(key),
-            }
-            for key in keys
-        ],
+        "policy": teams.policy(team),
+        "rows": [row._asdict() for row in rows],
     }
+
+
+def plottable(listed: Sequence[TeamStatus], fleet: Fleet) -> list[str]:
+    """The resources and models of the nodes and of the teams, with GPUs first."""
+    models = (MODEL_PREFIX + entry["model"] for entry in fleet.models if entry["model"])
+    keys = {GPU, CPU, MEMORY, *models, *(key for team in listed for key in teams.keys_of(team))}
+    return sorted(keys, key=lambda key: (not _is_gpu(key), key))
 
 
 async def plot(reads: Reads, period: str, key: str) -> Json:
@@ -68,3 +64,7 @@ def _held(records: Sequence[UsageRecord], key: str, seconds: float) -> dict[str,
         if hours := record.hours.get(resource):
             held[record.namespace] = held.get(record.namespace, 0) + hours * 3600 / seconds
     return held
+
+
+def _is_gpu(key: str) -> bool:
+    return key == GPU or is_model(key)

@@ -19,7 +19,6 @@ from gcs.listing.teams import guaranteed
 from gcs_client import Api, JobRecord
 from gcs_common.model.errors import InvalidArgument, NotFound, PermissionDenied, quote
 from gcs_common.model.quantities import CPU, GPU, MEMORY
-from gcs_common.model.quotas import MODEL_PREFIX
 
 _GLANCE_GROUPS = 10
 _GLANCE_EVENTS = 6
@@ -56,7 +55,8 @@ class Views:
             raise NotFound(f"there is no page called {quote(name)}")
         await self._mirror.check()
         data = await screen(query, await self._reads.fleet())
-        return {**data, "now": time.time(), "groupCounts": self._mirror.standings}
+        confined, counts = await self._reads.is_confined(), self._mirror.standings
+        return {**data, "now": time.time(), "confined": confined, "groupCounts": counts}
 
     async def _overview(self, query: Query, fleet: Fleet) -> Json:
         places, live = await self._reads.places(), self._mirror.live.values()
@@ -69,7 +69,6 @@ class Views:
             "map": None if few else fleet.map,
             "groups": await self._ladders(group.id for group in shown),
             "events": await self._events(_GLANCE_EVENTS),
-            "confined": await self._is_confined(),
         }
 
     async def _groups(self, query: Query, fleet: Fleet) -> Json:
@@ -93,7 +92,7 @@ class Views:
                 await self._reads.ask(self._api.get_group, query["id"])
             ]
         except NotFound as error:
-            return await self._gone(error, group=query["id"])
+            return await self._gone(error, "group", query["id"])
         explanation = (await self._reads.explanations([record])).get(record.placement_group_id)
         asked = record.scheduling_strategy[record.active_option_index].bundles
         indexes, place = query.cut(range(len(record.bundles)))
@@ -108,6 +107,7 @@ class Views:
         ]
         return {
             "group": groups.describe(record, explanation, brief=False),
+            "job": await self._job_in(record.placement_group_id),
             "bundles": bundles,
             "place": place,
             "events": groups.events(record),
@@ -135,7 +135,10 @@ class Views:
         }
 
     async def _job(self, query: Query, fleet: Fleet) -> Json:
-        job = await self._reads.ask(self._api.get_job, query["id"])
+        try:
+            job = await self._reads.ask(self._api.get_job, query["id"])
+        except NotFound as error:
+            return await self._gone(error, "job", query["id"])
         number, rank = query.whole("attempt"), query.whole("rank")
         chosen = [attempt for attempt in job.attempts if number in (None, attempt.number)][-1:]
         ranks, place = query.cut([each for a in chosen for each in job_listing.ranks(a)])
@@ -179,16 +182,16 @@ class Views:
         by_sequence = (node for node in fleet.nodes if str(node.sequence) == query["id"])
         if (node := fleet.by_id.get(query["id"]) or next(by_sequence, None)) is None:
             error = NotFound(f"no node has the id {quote(query['id'])}")
-            return await self._gone(error, node=query["id"])
+            return await self._gone(error, "node", query["id"])
         data = {
             "node": nodes.describe(node),
             "events": await self._events(_OWN_EVENTS, node=node.node_id),
         }
-        if not node.alive:
+        if not node.alive and data["events"] is not None:
             return data | await self._losses(query, node.node_id)
         tenants = list(node_listing.tenants(self._mirror.naming(node.node_id), node.node_id))
         shown, place = query.cut(tenants)
-        hidden = node_listing.has_others(node, tenants) and await self._is_confined()
+        hidden = node_listing.has_others(node, tenants) and await self._reads.is_confined()
         bundles = [
             {
                 "group": groups.mention(tenant.group),
@@ -204,13 +207,12 @@ class Views:
     async def _teams(self, query: Query, fleet: Fleet) -> Json:
         listed = await self._reads.ask(self._api.list_teams)
         shown, place = query.cut(listed)
-        models = [MODEL_PREFIX + entry["model"] for entry in fleet.models if entry["model"]]
         key = query["of"] or (GPU if GPU in fleet.resources else CPU)
         resources = guaranteed(listed)
         return {
             "teams": [teams.describe(team, resources) for team in shown],
             "place": place,
-            "keys": list(dict.fromkeys([GPU, *models, CPU, MEMORY, key])),
+            "keys": teams.plottable(listed, fleet),
             "plot": await teams.plot(self._reads, query["period"] or "day", key),
         }
 
@@ -235,18 +237,24 @@ class Views:
         except (InvalidArgument, PermissionDenied) as error:
             return {"mistake": str(error), "kinds": events.KINDS}
         shown, place = query.cut_start(found)
-        return {
-            "events": list(map(events.describe, shown)),
-            "place": place,
-            "kinds": events.KINDS,
-            "confined": await self._is_confined(),
-        }
+        return {"events": list(map(events.describe, shown)), "place": place, "kinds": events.KINDS}
 
-    async def _gone(self, error: NotFound, **subject: str) -> Json:
-        """The log outlasts the records of removed groups and dead nodes."""
-        if all(subject.values()) and (past := await self._events(_OWN_EVENTS, **subject)):
-            return {"gone": True, "events": past}
+    async def _gone(self, error: NotFound, subject: events.Subject, id_: str) -> Json:
+        """The log outlasts the records of groups, jobs and nodes."""
+        named = {"node" if subject == "node" else "group": id_}
+        with suppress(PermissionDenied):
+            found = await self._reads.ask(self._api.list_events, limit=_OWN_EVENTS, **named)
+            # A filter also takes a name or the start of an id, which may be of something live.
+            if id_ and any(events.concerns(event, subject, id_) for event in found):
+                return {"gone": True, "events": list(map(events.describe, found))}
         raise error
+
+    async def _job_in(self, group_id: str) -> Json | None:
+        """The job that a group was made for, which has the same id."""
+        with suppress(NotFound, PermissionDenied):
+            job = await self._reads.ask(self._api.get_job, group_id)
+            return {"id": job.job_id, "name": job_listing.title(job)}
+        return None
 
     async def _losses(self, query: Query, node_id: str) -> Json:
         """The groups that lost bundles on a node, and how each fares now."""
@@ -256,16 +264,13 @@ class Views:
         ids = (event.placement_group_id for event in shown)
         live = {r.placement_group_id: groups.condition(r) for r in self._mirror.records(ids)}
         losses = [events.describe(e) | {"now": live.get(e.placement_group_id)} for e in shown]
-        return {"losses": losses, "place": place, "confined": await self._is_confined()}
+        return {"losses": losses, "place": place}
 
     async def _events(self, limit: int, **filters: Any) -> list[Json] | None:
         with suppress(PermissionDenied):  # An autoscaler's token reads none.
             found = await self._reads.ask(self._api.list_events, limit=limit, **filters)
             return list(map(events.describe, found))
         return None
-
-    async def _is_confined(self) -> bool:
-        return await self._reads.autoscalers() is None
 
     def _search(self, query: Query) -> list[group_listing.GroupSummary]:
         found = group_listing.search(self._mirror.live.values(), query["q"])

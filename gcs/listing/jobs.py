@@ -1,5 +1,7 @@
 """Puts where a job stands into words, and says which jobs a search finds."""
 
+import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ from gcs_common.model.text import count, short, some
 from gcs_common.work import exits
 from gcs_common.work.nodes import host_of
 from gcs_protos.v1.job_pb2 import JobAttempt, JobRecord, RankStatus
+
+_MEMBER_INDEX = re.compile(r"(?<=.)_\d+$")
 
 
 class Rank(NamedTuple):
@@ -27,6 +31,24 @@ def title(job: JobRecord) -> str:
 def hosts(attempt: JobAttempt) -> str:
     """Where an attempt ran."""
     return some(list(dict.fromkeys(host_of(node.endpoint) for node in attempt.nodes)))
+
+
+def attempt_seconds(attempt: JobAttempt) -> float | None:
+    """How long an attempt's ranks have run, if they have started."""
+    return (attempt.end_time or time.time()) - attempt.start_time if attempt.start_time else None
+
+
+def run_seconds(job: JobRecord) -> float | None:
+    """How long a job has run, if it has started, less its waits between attempts.
+
+    An array has no attempts, and a record keeps only the latest. The rest of the time counts whole.
+    """
+    if not job.start_time:
+        return None
+    if not job.attempts:
+        return (job.end_time or time.time()) - job.start_time
+    earlier = max(0, job.attempts[0].launch_time - job.start_time)
+    return earlier + sum(attempt_seconds(attempt) or 0 for attempt in job.attempts)
 
 
 def progress(job: JobRecord) -> str:
@@ -67,6 +89,18 @@ def ranks(attempt: JobAttempt) -> Iterator[Rank]:
 
 
 def search(jobs: Iterable[JobRecord], typed: str) -> list[JobRecord]:
-    """The jobs that have all of some words in their namespace and name."""
+    """The jobs that have all of some words in their namespace and name.
+
+    An array stands for its members in a list, so the name of a member finds it.
+    """
     words = words_of(typed)
-    return [j for j in jobs if has_all(words, shown_as(j.namespace, j.name, j.job_id), j.job_id)]
+    stems = [_MEMBER_INDEX.sub("", word) for word in words]
+    return [
+        job
+        for job in jobs
+        if has_all(
+            stems if job.HasField("array") else words,
+            shown_as(job.namespace, job.name, job.job_id),
+            job.job_id,
+        )
+    ]

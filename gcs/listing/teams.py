@@ -1,10 +1,48 @@
 """What each team is guaranteed, holds and borrows."""
 
 from collections.abc import Iterable, Set
+from typing import NamedTuple
 
 from gcs_common.model.quantities import GPU
 from gcs_common.model.quotas import is_model
+from gcs_common.model.text import duration
 from gcs_protos.v1.quota_pb2 import TeamStatus
+
+
+class Allotment(NamedTuple):
+    """Where a team stands with one resource or model of GPU. What does not apply is None."""
+
+    key: str
+    promised: float | None
+    guarantee: float | None
+    """What the live nodes leave of the promise."""
+    limit: float | None
+    owner_limit: float | None
+    held: float | None
+    borrowed: float | None
+    waiting: float | None
+
+
+def allotments(team: TeamStatus, resources: Set[str]) -> list[Allotment]:
+    """One for each key of a team. `resources` are those that are `guaranteed` to some team."""
+    terms = team.quota
+    effective = {key: team.effective_guarantee.get(key, 0) for key in terms.guarantee}
+    quota = terms.guarantee, effective, terms.limit, terms.owner_limit
+    columns = (*quota, team.held, borrowed(team, resources), team.waiting)
+    return [Allotment(key, *(column.get(key) for column in columns)) for key in keys_of(team)]
+
+
+def policy(team: TeamStatus) -> str:
+    """The terms of a team's quota that concern no one resource, unless they are the defaults."""
+    if not team.HasField("quota"):
+        return "no quota"
+    terms = team.quota
+    facts = [
+        f"weight {terms.weight:g}" * (terms.weight != 1),
+        f"max priority {terms.max_priority}" * terms.HasField("max_priority"),
+        f"max time limit {duration(terms.max_time_limit)}" * terms.HasField("max_time_limit"),
+    ]
+    return ", ".join(filter(None, facts))
 
 
 def keys_of(team: TeamStatus) -> list[str]:

@@ -98,7 +98,8 @@ def large():
         cluster.add_nodes(20, {"GPU": 8}, {ACCELERATOR_TYPE: "A100"}, simulated=True)
         admin = cluster.client()
         admin.set_quota("nlp", guarantee={"GPU:H100": 3000, "GPU:A100": 16})
-        admin.set_quota("vision", guarantee={"GPU:H100": 800}, limit={"GPU": 1000})
+        limits = {"limit": {"GPU": 1000}, "owner_limit": {"GPU": 900}}
+        admin.set_quota("vision", guarantee={"GPU:H100": 800}, **limits)
         h100 = {"bundle_label_selector": {ACCELERATOR_TYPE: "H100"}, "preemptible": True}
         nlp, vision = cluster.client(namespace="nlp"), cluster.client(namespace="vision")
         placed(nlp.placement_group([{"GPU": 8}] * 400, name="pretrain", **h100))

@@ -105,6 +105,39 @@ def test_a_user_sees_its_true_place_and_is_told_what_is_hidden(troubled, link_fo
     expect(card(page, "Hidden")).to_contain_text("good for the namespace 'nlp' alone")
 
 
+def test_an_empty_list_says_what_is_hidden_from_the_token(troubled, link_for, visit):
+    admin = troubled.client()
+    page = visit(link_for(admin.create_token("newcomer", "user", namespace="new")))
+    hidden = "Other namespaces are hidden from this token."
+    none = f"This namespace has no %ss. {hidden}"
+    expect(page.locator(".empty")).to_have_text([none % "group", none % "event"])
+    for view, said in (
+        ("jobs", none % "job"),
+        ("groups", none % "group"),
+        ("demand", none % "waiting group"),
+        ("history", none % "event"),
+        ("groups?namespace=nlp", f"No group matches. {hidden}"),
+    ):
+        open_view(page, view)
+        expect(page.locator(".empty")).to_have_text([said])
+
+    page = visit(link_for(admin.create_token("scaler", "autoscaler")))
+    go(page, "Jobs")
+    expect(card(page, "Jobs")).to_contain_text("may not call ListJobs")
+    open_view(page, f"node?id={troubled.ids['dead']}")
+    expect(page.locator("h1 .badge")).to_have_text("Dead")
+
+
+def test_a_page_that_is_refused_says_why_and_is_live(page):
+    expect(page.get_by_role("status")).to_have_text("Live")
+    # The node is alive, so it must not be shown as one whose record has gone.
+    for view, title in (("node?id=large", "Not found"), ("groups?page=0", "Bad address")):
+        open_view(page, view)
+        page.reload()
+        expect(card(page, title)).to_be_visible()
+        expect(page.get_by_role("status")).to_have_text("Live")
+
+
 def test_a_search_finds_what_is_visible_with_true_counts_or_says_that_nothing_matches(page):
     go(page, "Groups")
     search(page, "42")
@@ -182,6 +215,22 @@ def test_a_jobs_output_is_live(troubled, page, tmp_path):
     expect(page.locator("h1 .badge")).to_have_text("Succeeded")
 
 
+def test_a_group_leads_to_its_job_whose_output_holds_still_for_a_reader(troubled, page, tmp_path):
+    script = f"seq 500; until [ -e {tmp_path}/go ]; do sleep 0.1; done; seq 501 1000"
+    job = troubled.client(namespace="live").submit(["sh", "-c", script], name="counter")
+    expect(page.get_by_role("status")).to_have_text("Live")
+    open_view(page, f"group?id={job.id}")
+    page.locator(".facts").get_by_role("link", name="counter").click()
+    last = page.locator(".log p:not(.remark) samp").last
+    expect(last).to_have_text("500")
+    page.locator(".log").evaluate("log => log.scrollTo(0, -1000)")
+    (tmp_path / "go").touch()
+    expect(card(page, "Output")).to_contain_text("Scroll to the end for newer lines.")
+    expect(last).to_have_text("500")
+    page.locator(".log").evaluate("log => log.scrollTo(0, 0)")
+    expect(last).to_have_text("1000")
+
+
 def test_a_shared_view_the_search_and_the_scroll_are_kept(troubled, visit):
     link = link_to(troubled)
     page = visit(f"{link.partition('#')[0]}#/groups?q=w1")
@@ -254,7 +303,13 @@ def test_teams_have_guarantee_use_and_borrowing_by_model_and_a_plot(large, visit
     rows = card(page, "Teams").locator("tbody tr", has_text="GPU:H100")
     expect(rows.first.locator("td")).to_contain_text(["3,000", "3,200", "200"])
     expect(rows.last.locator("td")).to_contain_text(["800", "637.5", "0"])
-    assert re.search(r"GPU:H100 +3000 +- +3200 +200 ", alone("quota", "list", env=large.env))
+    # It is guaranteed H100s, and no GPUs of any model.
+    any_model = card(page, "Teams").locator("tbody tr", has_text="vision").locator("td")
+    limits = "1,000900 for each owner"
+    expect(any_model).to_have_text(["vision", "GPU", "–", "637.5", "0", limits, "–"])  # noqa: RUF001
+    listed = alone("quota", "list", env=large.env)
+    assert re.search(r"vision +GPU +- +1000 +900 +637.5 ", listed)
+    assert re.search(r"GPU:H100 +3000 +- +- +3200 +200 ", listed)
 
     page.get_by_role("link", name="Hour").click()
     expect(page.locator(".column")).to_have_count(30)

@@ -2,7 +2,11 @@
 
 import pytest
 
+from gcs.dashboard.jobs import log_lines
 from gcs.testing import LocalCluster
+from gcs_client import NotFound
+from gcs_common.model.labels import ACCELERATOR_TYPE
+from gcs_protos.v1.run_service_pb2 import RunLogEntry
 from tests.dashboard.browser import link_to
 from tests.dashboard.visitor import Visitor
 from tests.waiting import eventually
@@ -82,6 +86,42 @@ def test_a_long_ladder_keeps_its_active_option_in_a_list_and_all_on_its_own_page
     assert node["place"]["total"] == 30
 
 
+def test_every_model_is_counted_and_can_be_plotted(gcs_cluster):
+    models = [f"M{number}" for number in range(8)]
+    for model in models:
+        gcs_cluster.add_node({"GPU": 1}, {ACCELERATOR_TYPE: model}, simulated=True)
+    gcs_cluster.client().set_quota("nlp", guarantee={"GPU:Retired": 1, "TPU": 1})
+    see = Visitor(link_to(gcs_cluster)).see
+    assert [entry["model"] for entry in see("nodes")["models"]] == models
+    gpus = [f"GPU:{model}" for model in (*models, "Retired")]
+    assert see("teams")["keys"] == ["GPU", *gpus, "CPU", "TPU", "memory"]
+
+
+def test_a_job_whose_record_has_gone_still_has_its_events():
+    with LocalCluster(job_retention=0) as cluster:
+        client = cluster.client()
+        job = client.submit(["true"], name="brief")
+        job.cancel()
+        eventually(lambda: isinstance(client.api.get_job(job.id).exception(), NotFound))
+        data = Visitor(link_to(cluster)).see(f"job?id={job.id}")
+    assert data["gone"] and "JOB_CANCELLED" in [event["kind"] for event in data["events"]]
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        (b"\x1b]0;a title\x07\x1b[1mbold\x1b(B\x1b[m", "bold"),
+        (b"\x1b]8;;file:///a\x1b\\a link\x1b]8;;\x1b\\", "a link"),
+        (b"working |\b/\b-\bdone", "working done"),
+        (b"9/9\b\b\b\b\b", "9/9"),
+        (b"\xff\ttab", "\ufffd\ttab"),
+    ],
+)
+def test_output_is_shown_as_a_terminal_would_leave_it(written, shown):
+    (line,) = log_lines([RunLogEntry(output={"lines": written + b"\n"})])
+    assert line["text"] == shown
+
+
 @pytest.mark.parametrize(
     ("view", "status"),
     [
@@ -91,7 +131,10 @@ def test_a_long_ladder_keeps_its_active_option_in_a_list_and_all_on_its_own_page
         ("group?id=%FF", 404),
         ("group", 404),
         ("node?id=x", 404),
+        ("node?id=simulated", 404),
+        ("group?id=job-*", 404),
         ("job?id=x", 404),
+        ("job?id=Deep", 404),
         ("teams?period=year", 400),
         ("nowhere", 404),
     ],

@@ -14,6 +14,7 @@ import { teams } from "./teams.js";
 
 const TABS = { overview, jobs, groups, demand, nodes, teams, autoscalers, history: events };
 const SCREENS = { ...TABS, job, group, node };
+const REJECTIONS = { 400: "Bad address", 403: "Hidden", 404: "Not found" };
 const REFRESH_MS = 1000;
 const STALL_MS = 4000;
 const GIVE_UP_MS = 30_000;
@@ -52,7 +53,7 @@ async function signIn(code) {
 function frame(content, problem) {
   const { view } = route();
   const live = shown.data && !problem;
-  const tally = (standing, total = shown.data?.groupCounts[standing]) =>
+  const tally = (standing, total = shown.data?.groupCounts?.[standing]) =>
     total > 0 && h(`span.badge.${standing}`, { title: capital(standing) }, number(total));
   const tab = (name) =>
     h(
@@ -74,9 +75,13 @@ function frame(content, problem) {
   ]);
 }
 
+function screen(data) {
+  if (data.error) return card(REJECTIONS[data.status], null, empty(`${capital(data.error)}.`));
+  return data.gone ? gone(data) : SCREENS[route().view](data);
+}
+
 /** Draw the last data again, unless the viewer has gone to another screen since. */
 function redraw(problem) {
-  const screen = shown.data?.gone ? gone : SCREENS[route().view];
   keepingFocus(() => frame(location.hash === shown.hash && screen(shown.data), problem));
 }
 
@@ -86,7 +91,7 @@ function show(data) {
   shown = { hash: location.hash, entry: history.state, data };
   if (shown.entry === before.entry) return redraw();
   scrolls.set(before.entry, scrollY);
-  frame((data.gone ? gone : SCREENS[route().view])(data));
+  frame(screen(data));
   scrollTo(0, scrolls.get(shown.entry) ?? 0);
 }
 
@@ -119,10 +124,9 @@ async function refresh() {
   if (turn !== latest || hash !== location.hash) return;
   clearTimeout(timer);
   if (status === 401) return refuse();
-  if (status === 200) show(body);
-  else if (status === 0) redraw(NO_ANSWER);
+  if (status === 0) redraw(NO_ANSWER);
   else if (status >= 500) redraw(`${capital(body.error)}. Trying again.`);
-  else frame(card(status === 403 ? "Hidden" : "Not found", null, empty(`${capital(body.error)}.`)));
+  else show({ ...body, status });
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 

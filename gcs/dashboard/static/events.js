@@ -3,11 +3,9 @@
 import { h } from "./dom.js";
 import { capital, count, duration, moment } from "./format.js";
 import * as parts from "./parts.js";
-import { href, isFiltered } from "./route.js";
+import { href } from "./route.js";
 
 const { card, empty, field, nodeLink } = parts;
-
-export const OWN_TEAM = "Only this token's namespace";
 
 const LINKS = {
   group: parts.groupLink,
@@ -16,10 +14,8 @@ const LINKS = {
   team: ({ name }) => h("a.name", { href: href("teams") }, name),
 };
 
-/** Events, of which those from the log have a subject. With null, the token may read none. */
+/** Events, of which those from the log have a subject. */
 export function timeline(events, now) {
-  if (!events) return empty("Events are hidden from this token.");
-  if (!events.length) return empty("Nothing has happened yet.");
   const where = ({ nodes = [], moreNodes }) =>
     nodes.length > 0 &&
     h("span.where", nodes.map(nodeLink), moreNodes > 0 && count(moreNodes, "other"));
@@ -42,8 +38,15 @@ export function timeline(events, now) {
   return h("ol.timeline", events.map(entry));
 }
 
-export function events({ events, place, kinds, mistake, confined, now }) {
-  const none = mistake || isFiltered() ? parts.noMatch("event", mistake) : timeline([]);
+/** The log's latest events, or why there are none. With null, the token may read none. */
+export function latest(data) {
+  if (data.events === null) return empty("Events are hidden from this token.");
+  if (data.events?.length) return timeline(data.events, data.now);
+  return parts.nothing(data, "event", empty("Nothing has happened yet."));
+}
+
+export function events(data) {
+  const { events, place, kinds } = data;
   return [
     parts.filters(
       parts.select("kind", "Kind", kinds, "Any"),
@@ -56,13 +59,14 @@ export function events({ events, place, kinds, mistake, confined, now }) {
     ),
     card(
       "History",
-      confined ? OWN_TEAM : "Newest first",
-      events?.length ? [timeline(events, now), parts.pager(place, events)] : none,
+      [parts.scope(data), "Newest first"],
+      latest(data),
+      events && parts.pager(place, events),
     ),
   ];
 }
 
-/** The page of a group or a node of which only events are left. */
+/** The page of a group, a job or a node of which only events are left. */
 export function gone({ events, now }) {
   return card("History", "Its record is no longer kept", timeline(events, now));
 }

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { timeline } from "./events.js";
 import { capital, count, duration, moment, number, resources, span, sum } from "./format.js";
 import * as parts from "./parts.js";
-import { href, isFiltered } from "./route.js";
+import { href } from "./route.js";
 
 const { badge, card, code, empty, groupLink, pager } = parts;
 
@@ -91,8 +91,9 @@ export function groupList(groups, now) {
   return groups.map(entry);
 }
 
-export function noGroups() {
-  return empty("No groups yet. ", code("gcs create --bundle CPU=1"), " asks for one.");
+export function noGroups(data) {
+  const hint = empty("No groups yet. ", code("gcs create --bundle CPU=1"), " asks for one.");
+  return parts.nothing(data, "group", hint);
 }
 
 const search = (namespaces) => [
@@ -100,27 +101,29 @@ const search = (namespaces) => [
   parts.field("q", "Search", { placeholder: "Name or id" }),
 ];
 
-export function groups({ groups, place, counts, namespaces, now }) {
+export function groups(data) {
+  const { groups, place, counts, namespaces, now } = data;
   const all = { ...counts, "": sum(Object.values(counts)) };
-  const none = isFiltered() ? parts.noMatch("group") : noGroups();
+  const removed = h("a", { href: href("history", { kind: "removed" }) }, "Removed groups");
   return [
     parts.filters(parts.choices("standing", "All", STANDINGS, all), search(namespaces)),
     card(
       "Groups",
-      ["Newest first. ", h("a", { href: href("history", { kind: "removed" }) }, "Removed groups")],
-      groups.length ? groupList(groups, now) : none,
+      [parts.scope(data), "Newest first. ", removed],
+      groups.length ? groupList(groups, now) : noGroups(data),
       pager(place, groups),
     ),
   ];
 }
 
-export function demand({ groups, place, namespaces, now }) {
-  const none = isFiltered() ? parts.noMatch("waiting group") : empty("No group is waiting.");
+export function demand(data) {
+  const { groups, place, namespaces, now } = data;
+  const none = parts.nothing(data, "waiting group", empty("No group is waiting."));
   return [
     parts.filters(search(namespaces)),
     card(
       "Pending demand",
-      "By place in the queue of all teams",
+      [parts.scope(data), "By place in the queue of all teams"],
       groups.length ? groupList(groups, now) : none,
       pager(place, groups),
     ),
@@ -128,7 +131,7 @@ export function demand({ groups, place, namespaces, now }) {
 }
 
 export function group(data) {
-  const { group, events, now } = data;
+  const { group, job, events, now } = data;
   const where = (bundle) =>
     bundle.node.id ? parts.nodeLink(bundle.node) : badge("trouble", "Lost");
   return [
@@ -141,6 +144,7 @@ export function group(data) {
       Id: code(group.id),
       Namespace: group.namespace,
       Owner: group.owner,
+      Job: job && h("a.pick", { href: href("job", { id: job.id }) }, job.name),
       Created: moment(group.createTime),
       Priority: String(group.priority),
       Preemptible: group.preemptible ? "Yes" : "No",

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { capital, duration, moment, number } from "./format.js";
 import { groupList } from "./groups.js";
 import * as parts from "./parts.js";
-import { amended, href, isFiltered, route } from "./route.js";
+import { amended, href, route } from "./route.js";
 
 const { badge, card, code, empty, field, jobLink, pager, table } = parts;
 
@@ -17,22 +17,23 @@ const TONES = {
 };
 
 const stateBadge = (state) => badge(TONES[state] ?? "waiting", capital(state.replace("_", " ")));
-const lasted = ({ startTime, endTime }, now) =>
-  startTime ? duration((endTime || now) - startTime) : "–";
+const lasted = ({ ranFor }) => (ranFor === null ? "–" : duration(ranFor));
 
-export function jobs({ jobs, place, searched, mistake, now }) {
+/** The output that is on screen, and the address that it belongs to. */
+let drawn = {};
+
+export function jobs(data) {
+  const { jobs, place, searched, now } = data;
   const row = (job) => [
     [jobLink(job), h("p.faint", job.owner)],
     stateBadge(job.state),
     h("time", { title: moment(job.submitTime) }, `${duration(now - job.submitTime)} ago`),
-    h("time", lasted(job, now)),
+    h("time", lasted(job)),
     code(job.command),
     job.standing,
   ];
   const columns = ["Job", "State", "Submitted", "Ran for", "Command", "Detail"];
-  const none = isFiltered()
-    ? parts.noMatch("job", mistake)
-    : empty("No jobs yet. ", code("gcs run -- COMMAND"), " submits one.");
+  const hint = empty("No jobs yet. ", code("gcs run -- COMMAND"), " submits one.");
   return [
     parts.filters(
       parts.choices("state", "All", Object.keys(TONES)),
@@ -41,32 +42,40 @@ export function jobs({ jobs, place, searched, mistake, now }) {
     ),
     card(
       route().query.array ? "Members of an array" : "Jobs",
-      searched ? `Among the latest ${number(searched)}` : "Live ones first",
-      jobs?.length ? [table(columns, jobs.map(row)), pager(place, jobs)] : none,
+      [parts.scope(data), searched ? `Among the latest ${number(searched)}` : "Live ones first"],
+      jobs?.length
+        ? [table(columns, jobs.map(row)), pager(place, jobs)]
+        : parts.nothing(data, "job", hint),
     ),
   ];
 }
 
-function output({ log, mistake }) {
+/** The lines to draw. While the viewer has scrolled up, new ones would push away what they read. */
+function steady(log) {
+  const box = document.querySelector(".log");
+  if (drawn.hash !== location.hash) box?.scrollTo(0, 0);
+  if (!box || box.scrollTop > -1) drawn = { hash: location.hash, log };
+  return drawn.log;
+}
+
+function output(log, mistake, narrowed) {
   if (!log) return empty("A job's output is hidden from this token.");
-  if (mistake || (!log.length && (route().query.rank || route().query.attempt))) {
-    return parts.noMatch("output", mistake);
-  }
+  if (!log.length) return parts.nothing({ mistake }, "output", empty("No output yet."), narrowed);
   const line = ({ rank, time, text }) =>
     h(
       `p.${rank === null ? "remark" : ""}`,
       h("span", { title: time ? moment(time) : null }, rank ?? "gcs"),
       h("samp", text),
     );
-  return log.length ? h(".log", { tabindex: 0 }, h("", log.map(line))) : empty("No output yet.");
+  return h(".log", { tabindex: 0 }, h("", log.map(line)));
 }
 
-function attempts({ job, attempt: chosen, ranks, place, now }) {
+function attempts({ job, attempt: chosen, ranks, place }) {
   const attemptRow = (attempt) => [
     h("a.pick", { href: amended({ attempt: String(attempt.number) }) }, `#${attempt.number}`),
     attempt.option,
     h("time", moment(attempt.launchTime)),
-    h("time", lasted(attempt, now)),
+    h("time", lasted(attempt)),
     attempt.hosts,
     attempt.outcome ? [stateBadge(attempt.outcome), " ", attempt.cause] : "–",
   ];
@@ -93,6 +102,11 @@ export function job(data) {
   const { id, rank, attempt } = route().query;
   const link = (view, query, text) => h("a.pick", { href: href(view, query) }, text);
   const narrowed = [attempt && `attempt ${attempt}`, rank && `rank ${rank}`].filter(Boolean);
+  const extent = narrowed.length
+    ? [`Only ${narrowed.join(", ")}. `, link("job", { id }, "Show all")]
+    : ["The last lines. ", code("gcs logs"), " has the rest."];
+  const log = steady(data.log);
+  const behind = JSON.stringify(log) !== JSON.stringify(data.log);
   return [
     h(".heading", h("h1", jobLink(job), stateBadge(job.state)), h("p", capital(job.standing))),
     parts.facts({
@@ -113,10 +127,8 @@ export function job(data) {
     !job.isArray &&
       card(
         "Output",
-        narrowed.length
-          ? [`Only ${narrowed.join(", ")}. `, link("job", { id }, "Show all")]
-          : ["The last lines. ", code("gcs logs"), " has the rest."],
-        output(data),
+        behind ? "Scroll to the end for newer lines." : extent,
+        output(log, data.mistake, narrowed.length > 0),
       ),
   ];
 }

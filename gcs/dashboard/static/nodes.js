@@ -1,7 +1,7 @@
 // Nodes: as tiles when there are few, as a map when there are many, and in a table.
 
 import { h } from "./dom.js";
-import { OWN_TEAM, timeline } from "./events.js";
+import { timeline } from "./events.js";
 import { amounts, capital, count, duration, moment, number } from "./format.js";
 import { percent, resources, sum } from "./format.js";
 import * as groups from "./groups.js";
@@ -133,7 +133,7 @@ export function nodes({ nodes, place, counts, models, mistake }) {
   const { state: chosen } = route().query;
   const offered = states(chosen ? { [chosen]: 0, ...counts } : counts);
   const columns = ["Node", "State", "GPUs held", "GPUs busy", "CPU", "Memory", "Labels"];
-  const nothing = isFiltered() || counts.dead ? parts.noMatch("node", mistake) : noNodes();
+  const nothing = parts.nothing({ mistake }, "node", noNodes(), isFiltered() || counts.dead);
   return [
     h(".figures", models.map(freeGpus)),
     parts.filters(
@@ -158,7 +158,7 @@ function losses({ losses, place, confined }) {
   ];
   return card(
     "Its groups",
-    confined && OWN_TEAM,
+    parts.scope({ confined }),
     losses.length ? table(["Group", "Now", "Then"], losses.map(row)) : empty("None lost a bundle."),
     pager(place, losses),
   );

@@ -1,7 +1,7 @@
 // The first screen: the whole cluster at a glance.
 
 import { h } from "./dom.js";
-import { timeline } from "./events.js";
+import { latest } from "./events.js";
 import { amounts, number, percent, sum } from "./format.js";
 import * as groups from "./groups.js";
 import * as nodes from "./nodes.js";
@@ -48,7 +48,7 @@ export function overview(data) {
   const all = (view) => h("a", { href: href(view) }, "View all");
   const title = data.confined ? "Groups of this namespace" : "Groups";
   const few = data.nodes?.length ? nodes.tiles(data.nodes) : nodes.noNodes();
-  const listed = data.groups.length ? groups.groupList(data.groups, now) : groups.noGroups();
+  const listed = data.groups.length ? groups.groupList(data.groups, now) : groups.noGroups(data);
   return [
     h(
       ".figures",
@@ -64,7 +64,7 @@ export function overview(data) {
       h(
         ".stack",
         card("Nodes", all("nodes"), data.map ? nodes.map(data.map) : few),
-        card("History", all("history"), h(".brief", timeline(data.events, now))),
+        card("History", all("history"), h(".brief", latest(data))),
       ),
     ),
   ];

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { amounts, capital, number, resources } from "./format.js";
-import { amended, href, route } from "./route.js";
+import { amended, href, isFiltered, route } from "./route.js";
 
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
 export const empty = (...words) => h("p.empty", words);
@@ -10,16 +10,23 @@ export const code = (text) => h("code", text);
 export const nodeLink = (node) => h("a.name", { href: href("node", { id: node.id }) }, node.name);
 
 function scopedLink(view, { id, namespace, name }) {
-  const scope = namespace !== "default" && h("span.scope", `${namespace}/`);
-  return h("a.name", { href: href(view, { id }) }, scope, h("bdi", name));
+  const team = namespace !== "default" && h("span.scope", `${namespace}/`);
+  return h("a.name", { href: href(view, { id }) }, team, h("bdi", name));
 }
 
 export const groupLink = (group) => scopedLink("group", group);
 export const jobLink = (job) => scopedLink("job", job);
 
-/** Says that a search has found nothing, or what is wrong with it. */
-export const noMatch = (noun, mistake) =>
-  empty(mistake ? `${capital(mistake)}.` : `No ${noun} matches.`);
+/** Begins the aside of a list that has only what a user's token may see. */
+export const scope = ({ confined }) => confined && "Only this token's namespace. ";
+
+/** Says why a list is empty. `none` is for when there is truly nothing. */
+export function nothing({ mistake, confined }, noun, none, filtered = isFiltered()) {
+  const hidden = "Other namespaces are hidden from this token.";
+  if (mistake) return empty(`${capital(mistake)}.`);
+  if (filtered) return empty(`No ${noun} matches.`, confined && ` ${hidden}`);
+  return confined ? empty(`This namespace has no ${noun}s. ${hidden}`) : none;
+}
 
 export function card(title, aside, ...content) {
   return h("section.card", h("header", h("h2", title), h(".aside", aside)), content);
@@ -105,7 +112,7 @@ export function pager({ page, pages, start, total }, shown) {
     pages > 1 &&
     h(
       "footer.pager",
-      h("p", total === null ? `${range} of more` : `${range} of ${number(total)}`),
+      h("p", total === null ? `${range}, and there are more` : `${range} of ${number(total)}`),
       step("Previous", page - 1),
       step("Next", page + 1),
     )

@@ -35,23 +35,22 @@ function plot({ key, start, width, series }) {
   );
 }
 
-function teamRows({ name, weight, rows }) {
+function teamRows({ name, policy, rows }) {
   const title = [
     h("a.name", { href: href("groups", { namespace: name }) }, name),
-    weight !== 1 && h("p.faint", weight ? `weight ${weight}` : "no quota"),
+    policy && h("p.faint", policy),
   ];
-  const row = ({ key, promised, guarantee, limit, held, borrowed, waiting }, index) => {
+  const row = ({ key, promised, guarantee, limit, owner_limit, held, borrowed, waiting }, index) => {
     const amount = (value) => (value == null ? h("span.faint", "–") : amounts(key, value));
-    const shrunk = promised > (guarantee ?? 0);
     return [
       index === 0 && title,
       key,
-      shrunk
-        ? h("span.warning", `${amounts(key, guarantee ?? 0)} of ${amounts(key, promised)}`)
+      promised > guarantee
+        ? h("span.warning", `${amounts(key, guarantee)} of ${amounts(key, promised)}`)
         : amount(guarantee),
-      guarantee ? h(".meter", amount(held), parts.bar(held / guarantee)) : amount(held),
+      guarantee ? h(".meter", amount(held ?? 0), parts.bar(held / guarantee)) : amount(held ?? 0),
       borrowed ? h("strong.warning", amount(borrowed)) : amount(borrowed),
-      amount(limit),
+      [amount(limit), owner_limit !== null && h("p.faint", amount(owner_limit), " for each owner")],
       amount(waiting),
     ];
   };

@@ -6,6 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
+from gcs_protos.v1.autoscaler_report_pb2 import AutoscalerReport
 from tests.cli.conftest import Command
 from tests.dashboard.browser import go, link_to, open_view
 from tests.dashboard.scenes import MARKUP
@@ -255,6 +256,7 @@ def test_a_shared_view_the_search_and_the_scroll_are_kept(troubled, visit):
 
 
 def test_every_screen_can_be_reached_and_fits_on_a_phone(troubled, visit):
+    troubled.client().api.report_autoscaler(AutoscalerReport(name="long" * 25), 600).result()
     page = visit(link_to(troubled), viewport={"width": 390, "height": 800})
     for tab in TABS:
         expect(page.locator("nav").get_by_role("link", name=tab)).to_be_in_viewport(ratio=1)

@@ -17,6 +17,8 @@ from gcs_client import Client
 
 BUNDLE = {"CPU": 2}
 NODE = {"CPU": 4}
+SHARE = 0.01
+"""A new bundle's CPU. On a node that one group fills, Ray takes a second to place the next."""
 PAUSE = 0.3
 ITEMS = 200
 
@@ -63,48 +65,43 @@ def peak_megabytes(work: Callable[[], object]) -> float:
         tracemalloc.stop()
 
 
-def our_first_results(client: Client, bundles: int, stay: float) -> float:
-    """Seconds from a group's request to a result from each bundle. It is removed after `stay`."""
+def our_first_results(client: Client, bundles: int) -> float:
+    """Seconds from a group's request to a result from each bundle. It is then removed."""
     began = time.perf_counter()
-    group = client.placement_group([{"CPU": 1}] * bundles)
+    group = client.placement_group([{"CPU": SHARE}] * bundles)
     tasks = [group.executor(bundle_index=index).submit(lambda: 0) for index in range(bundles)]
     assert [task.result() for task in tasks] == [0] * bundles
     took = time.perf_counter() - began
-    time.sleep(stay)
     client.remove_placement_group(group)
     return took
 
 
-def their_first_results(nothing: Any, bundles: int, stay: float) -> float:
+def their_first_results(nothing: Any, bundles: int) -> float:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     began = time.perf_counter()
-    group = ray.util.placement_group([{"CPU": 1}] * bundles)
+    group = ray.util.placement_group([{"CPU": SHARE}] * bundles)
     places = (PlacementGroupSchedulingStrategy(group, index) for index in range(bundles))
     tasks = [nothing.options(scheduling_strategy=place).remote() for place in places]
     assert ray.get(tasks) == [0] * bundles
     took = time.perf_counter() - began
-    time.sleep(stay)
     ray.util.remove_placement_group(group)
     return took
 
 
-def paced(first_results: Callable[[float], float], count: int) -> float:
-    """The median milliseconds, with a pause between groups.
-
-    A group stays for half of it, since Ray ends the workers of one that is removed at once.
-    """
+def paced(first_results: Callable[[], float], count: int) -> float:
+    """The median milliseconds, with a pause before each group."""
 
     def once() -> float:
-        time.sleep(PAUSE / 2)
-        return first_results(PAUSE / 2)
+        time.sleep(PAUSE)
+        return first_results()
 
     return statistics.median(once() for _ in range(count)) * 1000
 
 
-def back_to_back(first_results: Callable[[float], float], count: int) -> float:
-    return count / seconds(lambda: [first_results(0) for _ in range(count)])
+def back_to_back(first_results: Callable[[], float], count: int) -> float:
+    return count / seconds(lambda: [first_results() for _ in range(count)])
 
 
 def measure(form: Form) -> Iterator[Row]:
@@ -117,14 +114,13 @@ def in_new_groups(form: Form) -> Iterator[Row]:
     with ray_cluster([NODE]), LocalCluster() as cluster:
         import ray
 
-        nothing = ray.remote(lambda: 0)
+        nothing = ray.remote(num_cpus=SHARE)(lambda: 0)
         cluster.add_node(NODE)
         client = cluster.client()
         engines = partial(our_first_results, client), partial(their_first_results, nothing)
-        # The paced rows come first, while Ray still has all of its workers.
         for pattern, name, unit, count, target in (
             (paced, f"{PAUSE} s apart", "ms", form.pick(1, 5, 11), 2),
-            (back_to_back, "back to back", "groups/s", form.pick(2, 10, 20), 1),
+            (back_to_back, "back to back", "groups/s", form.pick(2, 30, 50), 1),
         ):
             for bundles, size in ((1, "1 bundle"), (4, "4 bundles")):
                 each = (partial(pattern, partial(engine, bundles), count) for engine in engines)

@@ -21,13 +21,16 @@ _HARMLESS = {"gcs", "gcs_common", "apport_python_hook"}
 def main() -> None:
     """Serve the agent, and in each fork, be a worker."""
     refusal = _refusal()
-    _rehearse()
+    # With a task run here, and again in each fork, the first real one finds its modules loaded
+    # and its pages copied.
+    rehearsal = bytes(pickling.dump_call(lambda: None, (), {}))
+    pickling.perform(io.BytesIO(rehearsal))
     # A folder that is missing now may have been made by the time that a fork imports from it.
     sys.path_importer_cache.clear()
     gc.freeze()  # A collection would make each fork copy every page.
     if request := fork_server.main(refusal):
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _reopen(1), _reopen(2)  # type: ignore[misc]
-        _rehearse()
+        pickling.perform(io.BytesIO(rehearsal))
         worker_main.main(socket.socket(fileno=request.numbers[-1]))
 
 
@@ -51,11 +54,6 @@ def _is_library(package: str, file: str | None) -> bool:
     # Installers give private names to their own hooks, and distributions put theirs beside `os`.
     is_hook = package.startswith("_") or Path(file).parent == Path(os.__file__).parent
     return not (is_hook and file.endswith(".py"))
-
-
-def _rehearse() -> None:
-    """Run a task, so that the first real one finds its modules loaded and its pages copied."""
-    pickling.perform(io.BytesIO(bytes(pickling.dump_call(lambda: None, (), {}))))
 
 
 def _reopen(descriptor: int) -> io.TextIOWrapper:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import gcs_client
+from gcs_common.work import agents
 from tests.integration.marks import is_running
 from tests.waiting import eventually
 
@@ -167,3 +168,16 @@ def test_groups_share_one_connection_to_an_agent(gcs_cluster, client):
             assert pool.submit(os.getenv, "GCS_GROUP_ID").result() == group.id
     (port,) = (c.laddr.port for c in psutil.Process(node.pid).net_connections() if not c.raddr)
     assert sum(c.raddr[1:] == (port,) for c in psutil.Process().net_connections()) == 1
+
+
+def test_the_streams_of_many_brief_groups_do_not_pile_up(gcs_cluster, client, monkeypatch):
+    monkeypatch.setattr(agents, "_LINGER_SECONDS", 3600)
+    monkeypatch.setattr(agents, "_CROWD", 2)
+    earlier = set(agents._shared)
+    gcs_cluster.add_node(CPU)
+    try:
+        assert [run_once(client, int) for _ in range(6)] == [0] * 6
+        eventually(lambda: len(set(agents._shared) - earlier) == 2)
+    finally:
+        for key in set(agents._shared) - earlier:
+            agents._shared[key].connection.close()

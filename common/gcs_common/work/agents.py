@@ -25,7 +25,9 @@ REQUEST_BYTES = PAYLOAD_BYTES + limits.REQUEST_BYTES
 PARTS_IN_FLIGHT = 16
 """How many parts of a large call are on their way to an agent at once."""
 
-_LINGER_SECONDS = 10.0
+_LINGER_SECONDS, _CROWDED_LINGER_SECONDS = 10.0, 1.0
+_CROWD = 16
+"""Each stream has threads, and a program can go through a hundred groups in a second."""
 
 
 def reuse_buffers() -> None:
@@ -54,10 +56,14 @@ _streams: Counter[object] = Counter()
 _lock = threading.Lock()
 
 
+def _channel_key(target: Target) -> object:
+    return os.getpid(), target.addresses, target.server_name, target.token.root
+
+
 @contextmanager
 def _channel(target: Target, address: Address) -> Iterator[grpc.Channel]:
     """It closes with its last stream, so one that fails is replaced, and gRPC never backs off."""
-    key = (os.getpid(), address, target.server_name, target.token.root)
+    key = _channel_key(target)
     with _lock:
         if key not in _channels:
             _channels[key] = target.open(address)
@@ -95,10 +101,11 @@ class SharedConnection:
         with _lock:
             shared.users -= 1
             last = shared.releases = shared.releases + 1
+            is_crowded = _streams[_channel_key(shared.connection.target)] > _CROWD
 
         def close() -> None:
             with _lock:
                 if not shared.users and shared.releases == last:
                     _shared.pop(self._key).connection.close(wait=False)
 
-        timers.call_later(_LINGER_SECONDS, close)
+        timers.call_later(_CROWDED_LINGER_SECONDS if is_crowded else _LINGER_SECONDS, close)

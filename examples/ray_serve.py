@@ -25,6 +25,7 @@ class Model:
             **option("H100", 2), fallback_options=[option("A100", 1)]
         )
         self.placement, self.engine, self.starting = None, None, threading.Lock()
+        self.crashed = False
         # Serve sends no request until this has returned.
         self.generate("warm up")
 
@@ -39,7 +40,11 @@ class Model:
             kind = placement.option.bundles[0].label_selector["ray.io/accelerator-type"]
             return {"answer": answer, "shape": f"{len(placement.bundles)} x {kind}"}
 
-        return gcs_client.ray.supervise(self.group, attempt)
+        try:
+            return gcs_client.ray.supervise(self.group, attempt)
+        except ray.exceptions.RayActorError:
+            self.crashed = True  # The engine has died although its nodes have not.
+            raise
 
     def engine_on(self, placement):
         with self.starting:
@@ -51,6 +56,8 @@ class Model:
 
     async def check_health(self):
         """With nowhere to go, give way to a new replica, which gets requests once it is placed."""
+        if self.crashed:
+            raise RuntimeError("the engine has crashed")
         if not await asyncio.to_thread(self.group.wait, 5):
             raise RuntimeError("the group has no placement")
 

@@ -57,3 +57,16 @@ def test_work_outlasts_the_fork_server_and_more_can_start():
         assert (await tree.ended).exit_code == -signal.SIGTERM
 
     asyncio.run(scenario())
+
+
+def test_a_child_that_swallowed_a_signal_between_fork_and_exec_gets_it_again(tmp_path):
+    forked = "(trap 'exec sleep 600' TERM; : >ready; while :; do sleep 0.05; done)"
+
+    async def scenario():
+        command = ["/bin/sh", "-c", f"trap 'exit 0' TERM; {forked} & wait"]
+        tree = ProcessTree(command, dict(os.environ), str(tmp_path))
+        eventually((tmp_path / "ready").exists)
+        tree.send_signal(signal.SIGTERM)
+        assert (await asyncio.wait_for(tree.ended, 30)).exit_code == 0
+
+    asyncio.run(scenario())

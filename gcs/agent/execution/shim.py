@@ -28,6 +28,7 @@ _PYTHON_HANDLERS: "dict[int, signal._HANDLER]" = {
     signal.SIGPIPE: signal.SIG_IGN,
     signal.SIGXFSZ: signal.SIG_IGN,
 }
+_PF_FORKNOEXEC = 0x40
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
@@ -200,7 +201,7 @@ def _forward_signals(
 ) -> None:
     """Pass on signals until it is time to kill whatever is left."""
     sent: set[int] = set()
-    signalled: set[int] = set()
+    signalled: dict[int, bool] = {}
     in_force, quiet = WITHDRAWN, False
     while _reap(codes):
         if child in codes:
@@ -208,12 +209,14 @@ def _forward_signals(
             code = codes[child]
             if not (number := in_force or next((n for n in sent if code in (-n, 128 + n)), 0)):
                 return
+            # Between fork and exec, a handler of its parent's may have swallowed the signal.
+            signalled = {pid: was for pid, was in signalled.items() if not was or _is_fork(pid)}
             family = _family()
             orphans = family.get(os.getpid(), [])
             # A filter that outlasts all who could write to it is no mere filter.
-            stubborn = quiet and signalled.isdisjoint(orphans)
+            stubborn = quiet and signalled.keys().isdisjoint(orphans)
             targets = orphans if stubborn else _addressees(orphans, number, family, signalled)
-            signalled.update(_send(pid, number) for pid in targets)
+            signalled |= _send_all(targets, number)
         patience, group = (_FILTER_MILLISECONDS, 0) if child in codes else (_FOREVER, child)
         ready = freezer.wait_for([wakeup, control], patience, group)
         if ready.get(control) == b"":
@@ -227,20 +230,28 @@ def _forward_signals(
                 signalled = _deliver(number, merely, child)
 
 
-def _deliver(number: int, merely: bool, child: int) -> set[int]:
+def _deliver(number: int, merely: bool, child: int) -> dict[int, bool]:
     """Send a signal to those that it is meant for. One that ends nothing goes to handlers alone."""
     family = _family()
     roots = family.get(os.getpid(), [])
     roots = [child] if child in roots else roots
-    handlers = _addressees(roots, number, family, set(), handlers_only=True) if merely else []
-    return {_send(pid, number) for pid in handlers or _addressees(roots, number, family, set())}
+    handlers = _addressees(roots, number, family, {}, handlers_only=True) if merely else []
+    return _send_all(handlers or _addressees(roots, number, family, {}), number)
+
+
+def _send_all(pids: list[int], number: int) -> dict[int, bool]:
+    """Signal some processes, and say of each whether it was still a copy of its parent."""
+    were_forks = {pid: _is_fork(pid) for pid in pids}
+    for pid in pids:
+        _send(pid, number)
+    return were_forks
 
 
 def _addressees(
     pids: list[int],
     number: int,
     family: dict[int, list[int]],
-    signalled: set[int],
+    signalled: dict[int, bool],
     handlers_only: bool = False,
 ) -> list[int]:
     """Those among some processes and their descendants that a signal is meant for.
@@ -284,6 +295,11 @@ def _reads(pid: int, writers: list[int]) -> bool:
 def _handles(pid: int, number: int) -> bool:
     mask = _read(pid, "status").partition(b"\nSigCgt:")[2].partition(b"\n")[0]
     return bool(int(mask or b"0", 16) >> (number - 1) & 1)
+
+
+def _is_fork(pid: int) -> bool:
+    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    return bool(fields and int(fields[6]) & _PF_FORKNOEXEC)
 
 
 def _family() -> dict[int, list[int]]:

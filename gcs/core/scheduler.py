@@ -13,7 +13,7 @@ from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.teams import TeamPolicy
 from gcs.core.queue.requests import request_of
 from gcs.core.settings import SchedulerSettings
-from gcs.core.slicing import Sliced
+from gcs.core.slicing import Sliced, run_to_end
 from gcs.core.state import node_transitions, quota_transitions, records, transitions
 from gcs.core.state.cluster import Changes, ClusterState
 from gcs.core.state.events import Created, GroupChange, NodeEvent
@@ -389,19 +389,19 @@ class Scheduler:
 
     def explain(self, group_id: str, now: float) -> Explanation:
         """Where a live group stands."""
-        return self._explainer(self._group(group_id), now).explain()
+        return run_to_end(self._explainer(self._group(group_id), now).explain())
 
     def plan(
         self, requirements: Requirements, namespace: str, owner: str = "", by_user: bool = False
-    ) -> Explanation:
-        """Where a group would stand if it were created now."""
+    ) -> Sliced[Explanation]:
+        """Where a group would stand if it were created now. Events and steps may come between."""
         now = self._state.clock.now
         self.check_policy(requirements, namespace)
         requirements = quota_transitions.with_time_limit(self._state, namespace, requirements)
         spec = GroupSpec("", sys.maxsize, "", namespace, "", requirements, owner, by_user=by_user)
         group = Group(spec, GroupStatus(now, now, now))
         group.cache.request = request_of(self._state, self._policy, group)
-        return self._explainer(group, now).plan()
+        return (yield from self._explainer(group, now).plan())
 
     def _explainer(self, group: Group, now: float) -> Explainer:
         return Explainer(self._state, self._policy, self._cycle.queue, group, now)

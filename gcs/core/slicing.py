@@ -75,6 +75,14 @@ class Budget:
             result: _T = end.value
             return result
 
+    def run_sliced(self, work: Sliced[_T]) -> Sliced[_T | Unfinished]:
+        """Like `run`, but pause wherever the work does."""
+        while (result := self.run(work, slices=1)) is UNFINISHED:
+            yield
+            if self.exhausted:
+                break
+        return result
+
 
 class Runner(deque[Sliced[None]]):
     """Unfinished tasks, which take turns."""

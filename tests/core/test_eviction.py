@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.virtual import VirtualCluster
 from gcs.core import GroupSpec
+from gcs.core.slicing import run_to_end
 from gcs.core.views import explain
 from gcs_common.model.requirements import parse_requirements
 from gcs_protos.v1.node_pb2 import NodeSpec
@@ -237,14 +238,18 @@ def crowded(nodes):
     return cluster
 
 
+def plan(cluster, *options, **policy):
+    return run_to_end(cluster.scheduler.plan(requirements(*options, **policy), "d"))
+
+
 def test_plan_names_the_victims_of_a_large_gang():
-    told = crowded(100).scheduler.plan(requirements(gpu(8) * 32, priority=10), "d")
+    told = plan(crowded(100), gpu(8) * 32, priority=10)
     assert "by evicting" in told.summary and told.in_the_way_count == 256
 
 
 def test_plan_is_undecided_where_the_search_for_victims_is_cut_short(monkeypatch):
     monkeypatch.setattr(explain, "_EVICTION_SLICES", 1)
-    told = crowded(100).scheduler.plan(requirements(gpu(8) * 32, priority=10), "d")
+    told = plan(crowded(100), gpu(8) * 32, priority=10)
     assert told.summary.startswith("It is undecided")
 
 
@@ -252,7 +257,7 @@ def test_among_many_nodes_the_emptiest_are_cleared():
     cluster = crowded(100)
     for number in (*range(80, 87), *range(400, 406)):
         cluster.scheduler.remove(f"g{number}", "")
-    assert cluster.scheduler.plan(requirements(gpu(8, 8), priority=1), "d").in_the_way_count == 3
+    assert plan(cluster, gpu(8, 8), priority=1).in_the_way_count == 3
 
 
 def test_an_eviction_gives_no_more_than_max_grace_period(world):

@@ -3,6 +3,7 @@
 from itertools import count
 
 from gcs.core import GroupSpec, Scheduler, SchedulerSettings
+from gcs.core.slicing import run_to_end
 from gcs_common.model.nodes import parse_node
 from gcs_common.model.quotas import parse_quota
 from gcs_common.model.requirements import parse_requirements
@@ -212,7 +213,7 @@ class World(invariants.Books):
         return [GangResourceRequest.FromString(r) for r in self.scheduler.demand(self.now)]
 
     def plan(self, *options, **policy):
-        return self.scheduler.plan(requirements(*options, **policy), "default")
+        return run_to_end(self.scheduler.plan(requirements(*options, **policy), "default"))
 
     def free(self, node_id):
         return dict(self.scheduler.node_record(node_id).resources_available)

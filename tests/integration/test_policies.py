@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gcs.testing import LocalCluster
+from gcs_client import InvalidArgument, elastic
 from gcs_client import PlacementGroupTableData as Table
-from gcs_client import elastic
+from gcs_common.model.specs import build_spec
 from gcs_protos.v1.group_pb2 import Notice
+from gcs_protos.v1.spec_pb2 import PlacementGroupSpec
 from tests.waiting import eventually
 
 GPU, CPU = [{"GPU": 1}], [{"CPU": 4}]
@@ -31,6 +33,23 @@ def created(group, option=0):
 def restart(cluster):
     cluster.kill_daemon()
     cluster.start_daemon()
+
+
+def test_many_plans_at_once_are_each_answered_and_let_others_go_between(gcs_cluster, client):
+    add(gcs_cluster, {"GPU": 2}, count=40)
+    for group in client.placement_groups([{"bundles": GPU, "preemptible": True}] * 80):
+        assert group.wait(30)
+    sizes = [1 + number % 80 for number in range(400)]
+    specs = [build_spec({"bundles": GPU * size, "priority": 1}) for size in sizes]
+    other = gcs_cluster.client()
+    plans = [client.api.plan(spec) for spec in specs]
+    refused = client.api.plan(PlacementGroupSpec())
+    plans[0].result()
+    assert other.plan(GPU).summary.startswith("It would wait")
+    assert other.placement_group(CPU).table().infeasible
+    with pytest.raises(InvalidArgument, match="scheduling_strategy"):
+        refused.result()
+    assert [plan.result().in_the_way_count for plan in plans] == sizes
 
 
 def test_explain_and_plan_say_what_stands_in_the_way(gcs_cluster, client):

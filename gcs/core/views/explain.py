@@ -11,7 +11,7 @@ from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.requests import allowed_at, overdue_at
 from gcs.core.queue.tracker import may_reserve
-from gcs.core.slicing import SLICE, UNFINISHED, Budget
+from gcs.core.slicing import SEARCH_STEPS, SLICE, UNFINISHED, Budget, Sliced
 from gcs.core.state.candidates import could_use, whole_options
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal, RequestKind
@@ -19,7 +19,7 @@ from gcs.core.state.node import NodeInfo
 from gcs.core.state.spec import Phase
 from gcs.core.views.latest_start import latest_start
 from gcs.core.views.quota import quota_reasons
-from gcs.core.views.verdicts import judge
+from gcs.core.views.verdicts import diagnosis_steps, judge
 from gcs_protos.v1.explanation_pb2 import Explanation, OptionExplanation
 from gcs_protos.v1.group_pb2 import Notice
 
@@ -61,14 +61,13 @@ class Explainer:
         asking_anew = PendingRequest(group, RequestKind.NEW, policy.position(group), ())
         self._request = group.cache.request or asking_anew
         self._budget = Budget(_VERDICT_SLICES * SLICE)
-        candidates = whole_options(state, group, range(len(group.options)))
-        self._told = Explanation(options=map(self._explain_option, candidates))
-        if group.cache.request:
-            self._tell_place()
+        self._told = Explanation()
 
-    def explain(self) -> Explanation:
-        """Explain a live group."""
-        sentences = [self._summarize(), *self._describe_move(), *self._describe_wait()]
+    def explain(self) -> Sliced[Explanation]:
+        """Explain a live group, which must not change during a pause."""
+        yield from self._tell_options()
+        sentences = [self._summarize(), *self._describe_move()]
+        sentences += yield from self._describe_wait()
         sentences += self._describe_avoided()
         if self._group.policy.time_limit:
             left = _duration(self._group.expires_at(self._now) - self._now)
@@ -76,12 +75,23 @@ class Explainer:
         self._told.summary = " ".join(sentences)
         return self._told
 
-    def plan(self) -> Explanation:
+    def plan(self) -> Sliced[Explanation]:
         """Explain a group that has a request, but is in neither the state nor the queue."""
-        self._told.summary = " ".join(self._predict())
+        yield from self._tell_options()
+        self._told.summary = " ".join((yield from self._predict()))
         return self._told
 
-    def _predict(self) -> list[str]:
+    def _tell_options(self) -> Sliced[None]:
+        state, group, pauses = self._state, self._group, Budget()
+        if group.cache.request:
+            self._tell_place()
+        for candidate in whole_options(state, group, range(len(group.options))):
+            self._told.options.append((yield from self._explain_option(candidate)))
+            searches = 2 * (SEARCH_STEPS + len(candidate.option.bundles))
+            if pauses.spend(searches + diagnosis_steps(state)):
+                yield
+
+    def _predict(self) -> Sliced[list[str]]:
         allowed = [self._told.options[index] for index in self._request.allowed]
         fitting = next((option for option in allowed if option.verdict == _FITS_NOW), None)
         unknown = next((option for option in allowed if option.verdict == _UNDECIDED), None)
@@ -97,8 +107,10 @@ class Explainer:
             ]
         candidates = whole_options(self._state, self._group, self._request.allowed)
         search = preempt(self._state, self._policy, self._request, candidates, ())
-        outcome = Budget(_EVICTION_SLICES * SLICE).run(search)
+        outcome = yield from Budget(_EVICTION_SLICES * SLICE).run_sliced(search)
         if isinstance(outcome, Proposal):
+            if not (outcome.victims or outcome.overruled):  # Room was made during a pause.
+                return [f"It would take {self._name(outcome.option_index)} now."]
             self._tell_in_the_way([*outcome.victims, *outcome.overruled])
             how = "by evicting" if outcome.victims else "in place of"
             whom = self._list(outcome.victims or outcome.overruled)
@@ -111,7 +123,7 @@ class Explainer:
             return [f"It would hold out for {wait}, and then take {option} if that still fits."]
         return [
             f"It would wait: {self._why_waiting()}.",
-            *self._describe_wait(),
+            *(yield from self._describe_wait()),
             *self._describe_avoided(),
         ]
 
@@ -126,14 +138,14 @@ class Explainer:
         self._told.in_the_way_count = len(groups)
         self._told.in_the_way.extend(self._visible(groups))
 
-    def _explain_option(self, candidate: Candidate) -> OptionExplanation:
+    def _explain_option(self, candidate: Candidate) -> Sliced[OptionExplanation]:
         group, status, placement = self._group, self._group.status, self._group.status.placement
         index, option = candidate.option_index, candidate.option
         told = OptionExplanation(option_index=index, name=option.name)
         told.notes.extend(group.cache.provisioning.notes(index) if group.cache.request else ())
         if placement and index == placement.option_index:
             if self._request.fixed and not group.cache.lost_node:
-                self._judge(told, Candidate(index, option, self._request.fixed))
+                yield from self._judge(told, Candidate(index, option, self._request.fixed))
             told.verdict = OptionExplanation.ACTIVE
             return told
         if not status.pause_requested:
@@ -144,20 +156,20 @@ class Explainer:
             told.verdict = OptionExplanation.FITS_LATER
             told.notes.append("Its capacity is claimed for this group.")
         else:
-            self._judge(told, candidate)
+            yield from self._judge(told, candidate)
         return told
 
-    def _judge(self, told: OptionExplanation, candidate: Candidate) -> None:
+    def _judge(self, told: OptionExplanation, candidate: Candidate) -> Sliced[None]:
         forms, owners = self._policy.admit(self._request, candidate), list[Group]()
         for form in forms or [candidate]:
             judged = OptionExplanation()
-            owners = judge(self._state, form, judged, self._budget)
+            owners = yield from judge(self._state, form, judged, self._budget)
             if judged.verdict == _FITS_NOW:
                 break
         if forms and forms[-1].option is not candidate.option and judged.verdict != _FITS_NOW:
             # Quota has narrowed the selectors, which says nothing of what the nodes could hold.
             judged.Clear()
-            owners = judge(
+            owners = yield from judge(
                 self._state, forms[-1]._replace(option=candidate.option), judged, self._budget
             )
             judged.verdict = _OVER_QUOTA if judged.verdict == _FITS_NOW else judged.verdict
@@ -237,7 +249,7 @@ class Explainer:
             sentences.append(f"It will move when a better option fits{when}.")
         return sentences
 
-    def _describe_wait(self) -> list[str]:
+    def _describe_wait(self) -> Sliced[list[str]]:
         state, group, told, sentences = self._state, self._group, self._told, []
         if not (group.cache.request and may_reserve(self._request)) or group.cache.lost_node:
             return []
@@ -249,10 +261,12 @@ class Explainer:
             sentences.append(f"It has a reservation on {nodes}, which keeps out {kept_off}.")
             self._tell_blockers(forecast, forecast.blockers(reservation), reservation.nodes)
         elif self._may_forecast():
-            plan = Budget(_FORECAST_SLICES * SLICE).run(forecast.soonest())
+            plan = yield from Budget(_FORECAST_SLICES * SLICE).run_sliced(forecast.soonest())
             if plan and plan is not UNFINISHED:
-                planned = {state.nodes[slot.node_id] for slot in plan.slots.values()}
-                self._tell_blockers(forecast, plan.leavers, planned)
+                # Some may have died during a pause, or be only supposed.
+                planned = {state.nodes.get(slot.node_id) for slot in plan.slots.values()}
+                if nodes_left := list(filter(None, planned)):
+                    self._tell_blockers(forecast, plan.leavers, nodes_left)
         if lapses := group.status.lapsed_reservations:
             sentences.append(f"It is stuck: {_count(lapses, 'reservation')} made no progress.")
         return sentences

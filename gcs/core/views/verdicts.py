@@ -1,6 +1,6 @@
 """Judges one option of a group, with the same searches that would place it."""
 
-from gcs.core.placement import Candidate, Diagnosis, Found, NoFit, Outcome, Undecided, diagnose
+from gcs.core.placement import Candidate, Diagnosis, Found, NoFit, Search, Undecided, diagnose
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.slicing import SEARCH_STEPS, UNFINISHED, Budget, Sliced
 from gcs.core.state.candidates import whole_options
@@ -15,18 +15,20 @@ _DIAGNOSED_NODES_PER_STEP = 40
 
 def judge(
     state: ClusterState, candidate: Candidate, told: OptionExplanation, budget: Budget
-) -> list[Group]:
+) -> Sliced[list[Group]]:
     """Fill in the verdict on an admitted candidate. Returns whose reservations keep it out."""
     capacity = state.capacity
 
-    def search(candidate: Candidate, empty: bool = False) -> Outcome:
-        outcome = budget.run(candidate.search(capacity, budget=_STEPS, empty=empty))
+    def search(candidate: Candidate, empty: bool = False) -> Search:
+        outcome = yield from budget.run_sliced(
+            candidate.search(capacity, budget=_STEPS, empty=empty)
+        )
         return Undecided() if outcome is UNFINISHED else outcome
 
-    if isinstance(outcome := search(candidate), Found):
+    if isinstance(outcome := (yield from search(candidate)), Found):
         told.verdict = OptionExplanation.FITS_NOW
         return []
-    if isinstance(at_best := search(candidate, empty=True), NoFit):
+    if isinstance(at_best := (yield from search(candidate, empty=True)), NoFit):
         told.verdict = OptionExplanation.INFEASIBLE
         _report(told, diagnose(capacity, candidate.option, fixed=candidate.fixed, empty=True))
         return []
@@ -34,9 +36,9 @@ def judge(
     told.verdict = OptionExplanation.FITS_LATER if decided else OptionExplanation.UNDECIDED
     if isinstance(outcome, NoFit):
         _report(told, candidate.diagnose(capacity))
-    if not (
-        candidate.reserved and isinstance(found := search(candidate._replace(reserved=())), Found)
-    ):
+    if not candidate.reserved:
+        return []
+    if not isinstance(found := (yield from search(candidate._replace(reserved=()))), Found):
         return []
     used, reserved = {slot.node_id for slot in found.slots}, set(candidate.reserved)
     return [
@@ -67,9 +69,14 @@ def passed_over(
         else:
             widest = policy.admit(request, candidate)[-1:] or [candidate]
             reasons.append(widest[0].diagnose(state.capacity).nearest_miss)
-        if budget.spend(SEARCH_STEPS + len(state.nodes) // _DIAGNOSED_NODES_PER_STEP):
+        if budget.spend(diagnosis_steps(state)):
             yield
     return tuple(reasons)
+
+
+def diagnosis_steps(state: ClusterState) -> int:
+    """What it costs to say why one option does not fit."""
+    return SEARCH_STEPS + len(state.nodes) // _DIAGNOSED_NODES_PER_STEP
 
 
 def _report(told: OptionExplanation, diagnosis: Diagnosis) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+import structlog
 from google.protobuf.message import Message
 
 from gcs.core import Decisions
@@ -21,6 +22,8 @@ from gcs_common.model import limits
 from gcs_common.model.errors import GcsError, InvalidArgument, Overloaded
 from gcs_common.transport.methods import path_of
 from gcs_protos.v1.storage_pb2 import Outcome
+
+log = structlog.get_logger()
 
 _QUEUE_LIMIT = 100_000
 _BATCH_SECONDS = 0.02
@@ -92,15 +95,8 @@ class Loop:
 
     def serve(self, call: Call, work: Sliced[None]) -> None:
         """From a handler, run a first slice of some work that changes nothing. The rest follow."""
-
-        def rest() -> Sliced[None]:
-            try:
-                yield from run_while(lambda: not call.closed, work)
-            except GcsError as error:
-                call.fail(error)
-
         if Budget().run(work, slices=1) is UNFINISHED:
-            self._background.append(rest())
+            self._background.append(on_behalf_of(call, work))
             self._wake()
 
     def write(
@@ -246,6 +242,17 @@ class Loop:
     def _ring(self) -> None:
         self._timer_at = math.inf
         self._wake()
+
+
+def on_behalf_of(call: Call, work: Sliced[None]) -> Sliced[None]:
+    """Do some work that changes nothing, while its caller waits. An error fails only the call."""
+    try:
+        yield from run_while(lambda: not call.closed, work)
+    except GcsError as error:
+        call.fail(error)
+    except Exception:
+        log.exception("a call failed")
+        call.fail(GcsError("the server failed unexpectedly; its log has the cause"))
 
 
 def _fingerprint(request: Message) -> bytes:

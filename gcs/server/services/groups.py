@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from gcs.core import GroupSpec, Phase
-from gcs.core.slicing import Sliced
+from gcs.core.slicing import Sliced, run_to_end
 from gcs.server.auth.access import Call
 from gcs.server.auth.identity import Identity
 from gcs.server.engine import clock, pages
 from gcs.server.engine.loop import Loop
+from gcs.server.engine.reads import LongReads
 from gcs.server.liveness.agents import Agents
 from gcs.server.liveness.leases import Leases
 from gcs.server.services import abbreviations
@@ -59,6 +60,7 @@ class GroupService:
         self._leases = leases
         self._watches = watches
         self._listings = listings
+        self._reads = LongReads(loop)
 
     def create_placement_groups(self, call: Call, request: pb.CreatePlacementGroupsRequest) -> None:
         self._loop.serve(call, self._create(call, request))
@@ -156,10 +158,17 @@ class GroupService:
         call.finish(pb.ExplainPlacementGroupResponse(explanation=explanation))
 
     def plan(self, call: Call, request: pb.PlanRequest) -> None:
+        self._reads.answer(call, self._plan(call, request))
+
+    def _plan(self, call: Call, request: pb.PlanRequest) -> Sliced[None]:
         _, _, requirements = _parse_spec(request.group, "group.")
         namespace = (caller := call.principal).resolve_namespace(request.namespace)
-        with self._scheduler.nodes.supposing(parse_hypothetical(request.hypothetical_nodes)):
-            explanation = self._scheduler.plan(requirements, namespace, caller.name, caller.is_user)
+        planning = self._scheduler.plan(requirements, namespace, caller.name, caller.is_user)
+        if supposed := parse_hypothetical(request.hypothetical_nodes):
+            with self._scheduler.nodes.supposing(supposed):
+                explanation = run_to_end(planning)
+        else:
+            explanation = yield from planning
         call.finish(pb.PlanResponse(explanation=explanation))
 
     def _create(self, call: Call, request: pb.CreatePlacementGroupsRequest) -> Sliced[None]:

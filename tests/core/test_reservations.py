@@ -2,6 +2,8 @@
 
 import pytest
 
+from gcs.core.policy.readiness import Forecast
+from gcs.core.queue import reserver
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.history_pb2 import GroupEvent
 from tests.core.world import World, cpu, gpu, option
@@ -415,3 +417,24 @@ def test_the_latest_start_of_a_move_counts_its_own_notice(world):
     assert moving.nodes == [old]
     world.wait(1)
     assert moving.nodes != [old]
+
+
+def test_long_searches_for_better_reservations_take_turns(world, monkeypatch):
+    soonest, planned = Forecast.soonest, []
+
+    def slowly(forecast, **keywords):
+        if keywords:  # An explanation passes none.
+            planned.append((world.now, forecast._group.id))
+        yield from range(reserver._IMPROVING_SLICES)
+        return (yield from soonest(forecast, **keywords))
+
+    monkeypatch.setattr(Forecast, "soonest", slowly)
+    world.add_nodes("abcd", GPU=4)
+    *_, last = [world.create(on(name, gpu(1))) for name in "abcddd"]
+    waiting = [world.create(gpu(4), gpu(4), priority=1) for _ in range(3)]
+    world.wait(10)
+    planned.clear()
+    world.remove(last)
+    world.wait(10)
+    times, groups = zip(*planned, strict=True)
+    assert len(set(times)) == 3 and set(groups) == {group.id for group in waiting}

@@ -12,7 +12,7 @@ from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.tracker import ReservationTracker, may_reserve
-from gcs.core.slicing import UNFINISHED, Budget, Sliced
+from gcs.core.slicing import SLICE, UNFINISHED, Budget, Sliced
 from gcs.core.state import transitions
 from gcs.core.state.accounts import Account
 from gcs.core.state.candidates import could_use
@@ -26,6 +26,8 @@ _OVERTAKERS = 256
 _SHARES_INTERVAL = 60.0
 _REST = 0.03
 """Seconds of rest for each slice of planning, so that it takes a tenth of the time at most."""
+_IMPROVING_SLICES = 4
+"""About how much one round spends on better reservations. New groups wait for all of it."""
 
 
 class Reserver:
@@ -69,10 +71,12 @@ class Reserver:
             if g.status.reservation and g.status.reservation.slots
         )
         planning = Forecast(state, self._policy, request).soonest(behind_only=ahead >= _FRONT)
-        while (plan := Budget().run(planning, slices=1)) is UNFINISHED:
+        budget = Budget()
+        while (plan := budget.run(planning, slices=1)) is UNFINISHED:
             self._rest_until = max(self._rest_until, state.clock.now) + _REST
             yield
         tracker = self.trackers.get(group) or ReservationTracker(state, self._policy, group)
+        tracker.planned_at, tracker.plan_slices = state.clock.now, budget.spent // SLICE
         if tracker.adopt(plan):
             self.trackers[group] = tracker
             self._drop_excess()
@@ -135,9 +139,7 @@ class Reserver:
             feasible(self._last_visited or Position("", ()), _FRONT) if len(front) >= _FRONT else []
         )
         self._last_visited = stretch[_FRONT - 1].position if len(stretch) >= _FRONT else None
-        for group, tracker in self.trackers.items():
-            if tracker.could_improve:
-                self._plan_at_attempt(group)
+        self._improve_some()
         for number, request in enumerate(front + stretch):
             group = request.group
             if group in self.trackers or group.cache.planned_version == self._version:
@@ -148,6 +150,17 @@ class Reserver:
                 number < len(front) or self._was_overtaken(request)
             ):
                 self._plan_at_attempt(group)
+
+    def _improve_some(self) -> None:
+        """Plan again the reservations that could be better, the one with the oldest plan first."""
+        due = [(g, tracker) for g, tracker in self.trackers.items() if tracker.could_improve]
+        slices = 0
+        for group, tracker in sorted(due, key=lambda pair: pair[1].planned_at):
+            if slices >= _IMPROVING_SLICES:
+                self._schedule_round()
+                return
+            self._plan_at_attempt(group)
+            slices += tracker.plan_slices if group.cache.plan_due else 0
 
     def _plan_at_attempt(self, group: Group) -> None:
         if (request := group.cache.request) and request.ready:

@@ -33,6 +33,8 @@ class ReservationTracker:
         """Whether waiting on its present nodes is of no use."""
         self.could_improve = False
         """Whether a search might find nodes that will be ready sooner."""
+        self.planned_at, self.plan_slices = 0.0, 0
+        """When the last search was, and how long it took."""
         self._candidate: Candidate | None = None
         self._by_node: dict[NodeInfo, Readiness] = {}
         self._worst: list[NodeInfo] = []

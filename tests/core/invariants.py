@@ -1,11 +1,14 @@
 """What must be true after every step of the scheduler."""
 
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from copy import copy
 from functools import lru_cache
+from types import SimpleNamespace
 
 from gcs.core import Scheduler
 from gcs.core.placement import DEFAULT_BUDGET
+from gcs.core.placement.node import RELEASE
 from gcs.core.slicing import run_to_end
 from gcs.core.state.group import Proposal
 from gcs.core.state.records import assignment, encode_group
@@ -205,6 +208,7 @@ def check_rest(books):
     for node in state.nodes.values():
         assert node.record.resources_withheld or not state.reservations.of(node)
     check_nobody_overslept(books.scheduler)
+    check_eviction_bounds(books.scheduler)
     check_accounts(books, records)
     if books.is_news("restart", records, dict(books.nodes)):
         check_restart_loads_the_same(books, records)
@@ -244,13 +248,39 @@ def check_nobody_overslept(scheduler, strictly=False):
     """The index may only save work: no sleeping group would gain from an attempt."""
     for request in scheduler._cycle.queue:
         if request.ready:
-            outcome = run_to_end(scheduler._cycle.propose(request, DEFAULT_BUDGET))
+            with no_eviction_bounds(scheduler._state):
+                outcome = run_to_end(scheduler._cycle.propose(request, DEFAULT_BUDGET))
             # The order of teams drifts with time, and reservations follow it only now and then.
             state = scheduler._state
             may_lag = state.accounts.with_quota and state.reservations.waiting and not strictly
             assert may_lag or not isinstance(outcome, Proposal), (
                 f"{request.group.id} was never woken"
             )
+
+
+@contextmanager
+def no_eviction_bounds(state):
+    """Have each search for victims run in full, as it does while its bound is far behind."""
+    bounds, behind = state.eviction_bounds, SimpleNamespace(catch_up=lambda: False)
+    state.eviction_bounds = SimpleNamespace(up_to=lambda _: behind)
+    try:
+        yield
+    finally:
+        state.eviction_bounds = bounds
+
+
+def check_eviction_bounds(scheduler):
+    """Each bound that has been in use has followed every change of every node."""
+    state = scheduler._state
+    for spared, bound in state.eviction_bounds._by_spared.items():
+        while len(bound._stamps) and not bound.catch_up():
+            pass
+        for node in state.nodes.values() if len(bound._stamps) else ():
+            freed = state.eviction_bounds._leaving(spared, node.id)
+            expected = state.capacity.node(node.id).changed_by(freed, RELEASE)
+            found = bound._cluster.node(node.id)
+            assert (found.free, found.devices) == (expected.free, expected.devices), node.id
+            assert bound._cluster.is_usable(node.id) == state.capacity.is_usable(node.id)
 
 
 def check_infeasible(books, record):

@@ -14,6 +14,7 @@
     identical   lays out copies of one bundle over the topology
     mixed       places unlike bundles in a `draft`: greedily, then with `matching` or `exhaustive`
     vacancy     the cluster if some occupants left; `layout` checks slots from elsewhere
+    vacated     the cluster if all occupants of a kind left, kept from one search to the next
     packing     chooses among the nodes and devices that fit, by the `profile` of past demand
 """
 

@@ -1,13 +1,21 @@
 """The nodes, and the one place where their capacity is taken and given back."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
+import numpy as np
+
+from gcs.core.placement.arrays import fold
 from gcs.core.placement.catalog import Catalog
-from gcs.core.placement.node import RELEASE, TAKE, VACANT, NodeCapacity, Slot
+from gcs.core.placement.node import RELEASE, TAKE, VACANT, Domain, NodeCapacity, Slot
 from gcs.core.placement.packing import Packing
 from gcs.core.placement.table import CapacityTable
 from gcs_common.model.quantities import GPU, UNIT, Resources
 from gcs_common.model.requirements import Bundle, OptionSpec
+
+Supply: TypeAlias = tuple[int, dict[str, int]]
+"""How many nodes could hold a bundle, and how much they have between them."""
 
 
 class Cluster:
@@ -105,22 +113,44 @@ class Cluster:
         """What is free of each of the node's GPUs."""
         return self.node(node_id).devices
 
-    def supply(self, bundle: Bundle, *, empty: bool = False) -> tuple[int, dict[str, int]]:
+    def supply(
+        self, bundle: Bundle, within: tuple[str, ...] = (), *, empty: bool = False
+    ) -> Supply:
         """How many usable nodes could take the bundle, and what they have free of its resources.
 
+        With a path of labels `within`, each figure is the most that one of its domains has.
         With `empty`, every node counts as usable and as holding nothing.
         """
         table = self.blank if empty else self.table
         table.sync()
         rows = table.fitting(bundle, table.usable)
-        return len(rows), {name: int(table.free(name)[rows].sum()) for name, _ in bundle.resources}
+        free = {name: table.free(name)[rows] for name, _ in bundle.resources}
+        if not (within and len(rows)):
+            return len(rows), {name: int(units.sum()) for name, units in free.items()}
+        of_row, parent = self.catalog.domains(within)
+        domains, size = of_row[rows], len(parent)
+        most = {name: int(fold(np.add, units, domains, size).max()) for name, units in free.items()}
+        return int(np.bincount(domains).max()), most
 
     def copies(self, bundle: Bundle, most: int) -> int:
         """How many of the bundle the usable nodes could take, with at most `most` on each."""
+        return self.copies_by_domain(bundle, most, ()).total()
+
+    def copies_by_domain(
+        self, bundle: Bundle, most: int, within: tuple[str, ...]
+    ) -> Counter[Domain]:
+        """The same, for each domain of a path of labels."""
         table = self.table
         table.sync()
         rows = table.fitting(bundle, table.usable)
-        return int(table.copies(bundle, rows, most).sum())
+        copies = table.copies(bundle, rows, most)
+        if not within:
+            return Counter({(): int(copies.sum())})
+        domains = self.catalog.domains(within).of_row[rows]
+        _, firsts, numbers = np.unique(domains, return_index=True, return_inverse=True)
+        named = [table.nodes[row].domain(within) for row in rows[firsts].tolist()]
+        sums = fold(np.add, copies, numbers, len(named)).tolist()
+        return Counter(dict(zip(named, sums, strict=True)))
 
     def take(
         self, bundles: Sequence[Bundle], slots: Sequence[Slot], *, even_unusable: bool = False

@@ -3,10 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from operator import attrgetter, le
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gcs_common.model.quantities import GPU, UNIT, Resources
 from gcs_common.model.requirements import Bundle, total_resources
+
+Domain: TypeAlias = tuple[str | None, ...]
+"""A node's values for a path of labels."""
 
 
 class Slot(NamedTuple):
@@ -116,6 +119,10 @@ class NodeCapacity:
         """The most GPU that one bundle could get: the whole devices, or else the largest part."""
         devices = self.devices
         return (devices.count(UNIT) * UNIT or max(devices)) if devices else 0
+
+    def domain(self, path: tuple[str, ...]) -> Domain:
+        """The domain that it lies in. With no labels, that is the whole cluster."""
+        return tuple(map(self.labels.get, path))
 
     def matches(self, bundle: Bundle) -> bool:
         """Whether the node's labels satisfy the bundle's selector."""

@@ -33,6 +33,12 @@ def effective_strategies(option: OptionSpec) -> list[Strategy]:
     return strategies
 
 
+def packed_within(option: OptionSpec) -> tuple[str, ...]:
+    """The path of labels, such as zone and rack, in one domain of which all bundles must lie."""
+    packed = list(takewhile(STRICT_PACK.__eq__, effective_strategies(option)))
+    return tuple(level.label for level in option.topology[: len(packed)])
+
+
 class Problem:
     """Depth 0 is the whole cluster, each topology level is one deeper, and the nodes are deepest.
 
@@ -166,9 +172,14 @@ def build_problem(
 
 def _keep_off(problem: Problem, reserved: Sequence[Footprint], rows: Mapping[str, int]) -> None:
     """Take reserved capacity out of a problem. Most such nodes are full, or wholly reserved."""
+    useful = np.ones_like(problem.allowed)
+    if len(problem.wanted) < len(reserved):
+        useful[:] = False
+        for bundle in problem.wanted:
+            useful[problem.table.fitting(bundle, problem.allowed)] = True
     by_row: dict[int, list[Footprint]] = {}
     for footprint in reserved:
-        if (row := rows.get(footprint.node_id)) is not None and row < len(problem.allowed):
+        if (row := rows.get(footprint.node_id, len(useful))) < len(useful) and useful.item(row):
             by_row.setdefault(row, []).append(footprint)
     problem.allowed = problem.allowed.copy()
     for row, kept in by_row.items():

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import islice
+from operator import le
 from typing import Generic, TypeVar
 
 from gcs.core.placement.candidate import Candidate
 from gcs.core.placement.cluster import Cluster
-from gcs.core.placement.node import RELEASE, TAKE, Footprint, NodeCapacity, Slot, merged
-from gcs.core.placement.problem import effective_strategies
+from gcs.core.placement.node import RELEASE, TAKE, Domain, Footprint, NodeCapacity, Slot, merged
+from gcs.core.placement.problem import effective_strategies, packed_within
 from gcs.core.placement.search import Found, Undecided
 from gcs.core.slicing import SEARCH_STEPS, Budget, Sliced
 from gcs_common.model.requirements import Bundle
@@ -21,7 +22,7 @@ _KINDS_COUNTED = 16
 
 
 class Vacancy(Generic[Occupant]):
-    """Counts how many of each bundle the nodes could take, which rules most searches out."""
+    """Counts how many of each bundle each domain could take, which rules most searches out."""
 
     def __init__(
         self,
@@ -41,7 +42,10 @@ class Vacancy(Generic[Occupant]):
         self._kinds = list(counts)
         self._needed = dict(islice(counts.items(), _KINDS_COUNTED))
         self._most = 1 if STRICT_SPREAD in strategies else counts.total()
-        self._totals = {bundle: cluster.copies(bundle, self._most) for bundle in self._needed}
+        self._within = packed_within(candidate.option)
+        self._totals = [cluster.copies_by_domain(b, self._most, self._within) for b in self._needed]
+        self._roomy = set(filter(self._is_roomy, self._totals[0] if self._totals else [()]))
+        """The domains that have room for each kind of bundle, taken alone."""
         self._nodes: dict[str, NodeCapacity] = {}
         self._counted: dict[str, list[int]] = {}
         self._suitable: dict[str, bool] = {}
@@ -88,12 +92,13 @@ class Vacancy(Generic[Occupant]):
                 yield
 
     def may_fit(self) -> bool:
-        """False if there is too little room for some kind of bundle, taken alone."""
-        return all(self._totals[bundle] >= count for bundle, count in self._needed.items())
+        """False if every domain has too little room for some kind of bundle, taken alone."""
+        return bool(self._roomy)
 
     def lacking(self) -> dict[Bundle, int]:
         """How many of each bundle have no room. If each has room alone, all of them count."""
-        short = {bundle: count - self._totals[bundle] for bundle, count in self._needed.items()}
+        kinds = zip(self._needed.items(), self._totals, strict=True)
+        short = {bundle: count - totals.total() for (bundle, count), totals in kinds}
         return {bundle: count for bundle, count in short.items() if count > 0} or self._needed
 
     def search(self) -> Sliced[Found | None]:
@@ -107,6 +112,9 @@ class Vacancy(Generic[Occupant]):
         outcome = yield from self._candidate.search(self._cluster, freed)
         self.undecided |= isinstance(outcome, Undecided)
         return outcome if isinstance(outcome, Found) else None
+
+    def _is_roomy(self, domain: Domain) -> bool:
+        return all(map(le, self._needed.values(), [totals[domain] for totals in self._totals]))
 
     def _is_suitable(self, node_id: str) -> bool:
         """The first look at a node fixes what it has free, so that later pauses change nothing."""
@@ -132,7 +140,8 @@ class Vacancy(Generic[Occupant]):
             node = self._nodes[node_id] = self._nodes[node_id].changed_by(held, sign)
             counted = self._counted[node_id]
             for at, bundle in enumerate(self._needed):
-                copies = self.copies(node, bundle)
-                self._totals[bundle] += copies - counted[at]
-                counted[at] = copies
+                if gained := self.copies(node, bundle) - counted[at]:
+                    counted[at] += gained
+                    self._totals[at][domain := node.domain(self._within)] += gained
+                    (self._roomy.add if self._is_roomy(domain) else self._roomy.discard)(domain)
         self._budget.spent += 2 * len(by_node)

@@ -1,5 +1,6 @@
 """The decisions that a scheduling policy makes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -87,6 +88,10 @@ class SchedulingPolicy(ABC):
     @abstractmethod
     def may_evict_any(self, group: Group) -> bool:
         """False only if `evictions` would find nobody. This is asked often, and must be quick."""
+
+    def highest_victim(self, group: Group) -> float:
+        """A priority that no group in `evictions` exceeds. All of those must be preemptible."""
+        return math.inf
 
     @abstractmethod
     def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:

@@ -6,7 +6,7 @@ from itertools import chain
 from gcs.core.placement import Candidate, NoFit, Undecided
 from gcs.core.policy.departures import Departures, cheapest_departures
 from gcs.core.policy.interface import Eviction, SchedulingPolicy
-from gcs.core.slicing import Sliced
+from gcs.core.slicing import UNFINISHED, Budget, Sliced
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.group import Group, Leaver, PendingRequest, Proposal
 
@@ -30,8 +30,32 @@ def preempt(
     group = request.group
     if request.moving or request.is_optional or state.returning:
         return NoFit()
+    search = _choose_victims(state, policy, request, candidates, overdue)
+    if request.overdue or not policy.may_evict_any(group):
+        return (yield from search)
+    # A search that fails has looked at every victim, which the bound saves. An easy one does not
+    # wait for a bound that is far behind.
+    bound = state.eviction_bounds.up_to(policy.highest_victim(group))
+    while not bound.catch_up():
+        yield
+        if (outcome := Budget().run(search, slices=1)) is not UNFINISHED:
+            return outcome
+    if not (hopeful := (yield from bound.sift(candidates))):
+        return NoFit()
+    if len(hopeful) < len(candidates):
+        search = _choose_victims(state, policy, request, hopeful, overdue)
+    return (yield from search)
+
+
+def _choose_victims(
+    state: ClusterState,
+    policy: SchedulingPolicy,
+    request: PendingRequest,
+    candidates: list[Candidate],
+    overdue: Iterable[Group],
+) -> Sliced[Proposal | NoFit | Undecided]:
     evictions: Iterable[Eviction] = ()
-    if policy.may_evict_any(group):
+    if policy.may_evict_any(request.group):
         evictions = policy.evictions(request, candidates)
     if request.overdue and (rivals := [g for g in overdue if is_rival(policy, request, g)]):
         rivals.sort(key=lambda rival: policy.sort_key(policy.position(rival)), reverse=True)

@@ -64,6 +64,12 @@ class PriorityPolicy(SchedulingPolicy):
             return bool(state.accounts.preemptibles.by_priority)
         return self._preemptibles(group).has_any_below(priority)
 
+    def highest_victim(self, group: Group) -> float:
+        if not group.status.reservation:
+            return group.policy.priority - 1
+        # It may evict those who have borrowed from it, and any of them that others are evicting.
+        return math.inf if self._state.evictors else group.policy.priority
+
     def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
         admitted = [form for c in candidates for form in self.admit(request, c, evicting=True)]
         yield Eviction(admitted, partial(self.victims, request.group))

@@ -4,6 +4,7 @@ Each team has a queue, in which `PriorityPolicy` holds. Between teams, work with
 goes first, and the rest by recent use.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import islice
@@ -144,6 +145,13 @@ class TeamPolicy(PriorityPolicy):
                 for candidate in candidates_of(self._state, request)
             )
         return may
+
+    def highest_victim(self, group: Group) -> float:
+        if self._accounts.with_quota and (
+            group.status.reservation or self._account(group).guarantee
+        ):
+            return math.inf  # Priorities mean nothing between teams.
+        return super().highest_victim(group)
 
     def evictions(self, request: PendingRequest, candidates: list[Candidate]) -> Iterator[Eviction]:
         """Reclaim; or else evict teammates and borrowers; or else both, to get within guarantee."""

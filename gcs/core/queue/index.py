@@ -1,8 +1,9 @@
 """Finds, in queue order, the pending requests that some nodes could help.
 
 A request is filed as rows of amounts, in buckets. A bucket holds one queue's bundles that have the
-same selector and name the same resources, so a node is matched once for the bucket and then
-compared with whole pages of rows. The tests are necessary, not sufficient: a search decides.
+same selector, name the same resources and keep to the same kind of domain, so a node is matched
+once for the bucket and then compared with whole pages of rows. The tests are necessary, not
+sufficient: a search decides.
 """
 
 from array import array
@@ -15,8 +16,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gcs.core.placement.cluster import Supply
 from gcs.core.placement.node import merged
-from gcs.core.placement.problem import effective_strategies
+from gcs.core.placement.problem import effective_strategies, packed_within
 from gcs.core.state.group import PendingRequest, Position
 from gcs.core.state.node import NodeInfo
 from gcs_common.model.labels import Selector
@@ -27,8 +29,8 @@ from gcs_protos.v1.spec_pb2 import STRICT_PACK, STRICT_SPREAD
 Amounts: TypeAlias = Sequence[int]
 Room: TypeAlias = Callable[[NodeInfo, PendingRequest | None], Mapping[str, int] | None]
 """The most that one bundle could get on a node, for this request or for any."""
-Supply: TypeAlias = Callable[[Bundle], tuple[int, Mapping[str, int]]]
-"""How many nodes could hold a bundle, and how much they have between them."""
+Supplier: TypeAlias = Callable[[Bundle, tuple[str, ...]], Supply | None]
+"""The supply for a bundle within one domain of a path of labels, or None if it is not known."""
 
 position_of = attrgetter("position")
 
@@ -44,6 +46,8 @@ class Need(NamedTuple):
     each: tuple[int, ...]
     gang: tuple[int, ...]
     """The sum of each resource over the bundles, then the number of nodes. Zeros ask nothing."""
+    within: tuple[str, ...] = ()
+    """The path of labels, such as zone and rack, in one domain of which `gang` must be."""
 
 
 _ANY_NODE = Need((), ("",), (0,), (0, 0))
@@ -78,17 +82,18 @@ def needs_of(
                 gang[column] = max(0, total - sum(node.total.get(name, 0) for node in own))
             if STRICT_SPREAD in strategies:
                 gang[-1] = max(0, sum(count for _, count in kinds) - len(own))
-        needs.append(Need(selector, names, each, tuple(gang)))
+        within = packed_within(option) if any(gang) else ()
+        needs.append(Need(selector, names, each, tuple(gang), within))
     return needs
 
 
-def scarcest(needs: list[Need], supply: Supply) -> list[Need]:
+def scarcest(needs: list[Need], supply: Callable[[Bundle, tuple[str, ...]], Supply]) -> list[Need]:
     """Of one option's rows, one that cannot be met now, as the rest must wait for it; or all."""
     if len(needs) == 1:
         return needs
     for need in sorted(needs, key=lambda need: _anchors(need)[0] in (CPU, MEMORY)):
         nodes, totals = supply(
-            Bundle(tuple(zip(need.names, need.each, strict=True)), need.selector)
+            Bundle(tuple(zip(need.names, need.each, strict=True)), need.selector), need.within
         )
         if not nodes or not all(map(le, need.gang, [*map(totals.__getitem__, need.names), nodes])):
             return [need]
@@ -132,12 +137,13 @@ class _Page:
 
 
 class Bucket:
-    """The rows of one selector and one set of resource names."""
+    """The rows of one selector, one set of resource names and one kind of domain."""
 
-    __slots__ = ("has_gangs", "least", "names", "pages", "queue", "selector")
+    __slots__ = ("has_gangs", "least", "names", "pages", "queue", "selector", "within")
 
     def __init__(self, queue: str, need: Need) -> None:
         self.queue, self.selector, self.names = queue, need.selector, need.names
+        self.within = need.within
         self.least: Amounts = need.each
         self.has_gangs = False
         row = need.each + need.gang
@@ -173,7 +179,7 @@ class Bucket:
             del self.pages[number]
 
     def first(
-        self, start: Position, rooms: NDArray[np.int64], supply: Supply | None
+        self, start: Position, rooms: NDArray[np.int64], supply: Supplier | None
     ) -> tuple[PendingRequest, int, Amounts] | None:
         """The first row from `start` that one of `rooms` holds: request, room and amounts."""
         bound: list[int] = rooms.max(axis=1).tolist()
@@ -181,8 +187,9 @@ class Bucket:
             return None
         if supply and self.has_gangs:
             smallest = Bundle(tuple(zip(self.names, self.least, strict=True)), self.selector)
-            nodes, totals = supply(smallest)
-            bound += [*(totals.get(name, 0) for name in self.names), nodes]
+            if known := supply(smallest, self.within):
+                nodes, totals = known
+                bound += [*(totals.get(name, 0) for name in self.names), nodes]
         for page in self.pages[self._page_of(start) :]:
             if not all(map(le, page.least, bound)):
                 continue
@@ -208,12 +215,12 @@ class NeedIndex:
     """Buckets, each listed under something that a node must have to match it."""
 
     def __init__(self) -> None:
-        self.buckets: dict[tuple[str, Selector, tuple[str, ...]], Bucket] = {}
+        self.buckets: dict[Hashable, Bucket] = {}
         self._anchored: dict[Hashable, dict[Bucket, None]] = {}
 
     def insert(self, request: PendingRequest, need: Need) -> None:
         """File a row."""
-        key = request.position.queue, need.selector, need.names
+        key = request.position.queue, need.selector, need.names, need.within
         if (bucket := self.buckets.get(key)) is None:
             bucket = self.buckets[key] = Bucket(request.position.queue, need)
             for anchor in _anchors(need):
@@ -222,7 +229,7 @@ class NeedIndex:
 
     def delete(self, request: PendingRequest, need: Need) -> None:
         """Undo `insert`. All rows of a request must go before the index is read again."""
-        key = request.position.queue, need.selector, need.names
+        key = request.position.queue, need.selector, need.names, need.within
         (bucket := self.buckets[key]).delete(request)
         if not bucket.pages:
             del self.buckets[key]
@@ -253,7 +260,7 @@ def _anchors(need: Need) -> list[Hashable]:
 class Sweep:
     """Offers nodes to an index, under one meaning of room."""
 
-    def __init__(self, index: NeedIndex, room: Room, supply: Supply | None = None) -> None:
+    def __init__(self, index: NeedIndex, room: Room, supply: Supplier | None = None) -> None:
         self.index, self.room, self.supply = index, room, supply
         self.scans: dict[Bucket, Scan] = {}
 

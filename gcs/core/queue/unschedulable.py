@@ -5,7 +5,7 @@ from functools import partial
 from heapq import nsmallest
 
 from gcs.core.placement.node import RELEASE, Slot
-from gcs.core.policy.backfill import binding
+from gcs.core.policy.backfill import binding, has_borrowed
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.queue.active import ActiveQueue
 from gcs.core.queue.classes import ClassesByNode, EquivalenceClass
@@ -43,14 +43,15 @@ class Unschedulable:
         # In a sweep, no request may have more room than one before it. Those that may use reserved
         # capacity, or evict beyond priority, therefore have indexes of their own.
         self._plain, self._borrowing, self._evicting = NeedIndex(), NeedIndex(), NeedIndex()
+        evictable = state.eviction_bounds.loosest.supply
         self._when_freed = (
             Sweep(self._plain, self._room, state.capacity.supply),
             Sweep(self._borrowing, partial(self._room, borrows=True), state.capacity.supply),
-            Sweep(self._evicting, lambda node, _: self._room_after_eviction(node, None)),
+            Sweep(self._evicting, lambda node, _: self._room_after_eviction(node, None), evictable),
         )
         self._when_evictable = (
-            Sweep(self._plain, self._room_after_eviction),
-            Sweep(self._borrowing, partial(self._room_after_eviction, borrows=True)),
+            Sweep(self._plain, self._room_after_eviction, evictable),
+            Sweep(self._borrowing, partial(self._room_after_eviction, borrows=True), evictable),
         )
 
     def reindex(self, waiting: EquivalenceClass) -> None:
@@ -126,10 +127,26 @@ class Unschedulable:
             return
         # What is short on free capacity need not be what is short once others have left.
         alone = not homes and not self._policy.may_evict_any(request.group)
+        recalls = request.reserving and self._evicts_beyond_priority(request.group, homes)
         for candidate in candidates_of(self._state, request):
-            gains = candidate.own or request.reserving
+            gains = candidate.own or recalls
             needs = needs_of(candidate.option, candidate.missing(), homes if gains else ())
+            if request.overdue:  # No supply counts its rivals, which need not be preemptible.
+                needs = [need._replace(gang=(0,) * len(need.gang)) for need in needs]
             yield from scarcest(needs, self._state.capacity.supply) if alone else needs
+
+    def _evicts_beyond_priority(self, group: Group, homes: Sequence[NodeInfo]) -> bool:
+        """Whether it has lent to a group that it could not evict otherwise.
+
+        Each new loan offers the node, so that the lender is attempted and indexed again.
+        """
+        state, namespace, priority = self._state, group.spec.namespace, group.policy.priority
+        return any(
+            (other.policy.priority >= priority or other.spec.namespace != namespace)
+            and has_borrowed(state, other, group)
+            for node in homes
+            for other in state.residents.get(node, ())
+        )
 
     def _room(
         self,
@@ -166,7 +183,4 @@ class Unschedulable:
         freed = [
             pair for other in filter(leaves, state.residents[node]) for pair in other.held_on(node)
         ]
-        for mover in state.reservations.groups_on(node):
-            if claim := state.reservations.moving.get(mover):
-                freed += [pair for pair in claim.taken if pair[1].node_id == node.id]
-        return self._room(node, request, borrows, freed)
+        return self._room(node, request, borrows, freed + state.reservations.claimed_on(node))

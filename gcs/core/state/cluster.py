@@ -11,6 +11,7 @@ from gcs.core.slicing import Runner
 from gcs.core.state.accounts import Account, Accounts
 from gcs.core.state.clock import Clock
 from gcs.core.state.events import Event, GroupChange, NodeEvent
+from gcs.core.state.eviction_bounds import EvictionBounds
 from gcs.core.state.group import Group
 from gcs.core.state.node import FailureStreak, NodeInfo
 from gcs.core.state.reservations import Reservations
@@ -67,6 +68,9 @@ class ClusterState:
         self.nodes: dict[str, NodeInfo] = {}
         self.residents: dict[NodeInfo, dict[Group, None]] = {}
         """The groups that have bundles on each live node."""
+        self.eviction_bounds = EvictionBounds(
+            self.capacity, self.nodes, self.residents, self.reservations, self.accounts.preemptibles
+        )
         self.instances: dict[str, NodeInfo] = {}
         """The latest node of each machine that an autoscaler launched."""
         self.drained: set[NodeInfo] = set()

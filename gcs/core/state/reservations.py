@@ -101,6 +101,11 @@ class Reservations:
         """The reservations of the groups that wait for a node."""
         return [self.waiting[g] for g in self._by_node.get(node, ()) if g in self.waiting]
 
+    def claimed_on(self, node: NodeInfo) -> Held:
+        """What planned moves have taken of a node."""
+        claims = (self.moving[g] for g in self._by_node.get(node, ()) if g in self.moving)
+        return [pair for claim in claims for pair in claim.taken if pair[1].node_id == node.id]
+
     def add(self, owner: Group | NodeInfo, reservation: Reservation) -> bool:
         """Take a reservation's capacity, if it is free. Its owner must have no other."""
         if not self._capacity.take(*unzip(reservation.taken), even_unusable=True):

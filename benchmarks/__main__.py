@@ -15,6 +15,7 @@ SUITES = [
     "queueing",
     "processes",
     "scale",
+    "eviction",
     "teams",
     "recovery",
     "machines",

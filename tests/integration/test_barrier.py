@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from socket import gethostname
 
 import pytest
 
@@ -52,7 +51,8 @@ def test_a_stuck_barrier_names_who_is_missing_and_so_does_its_timeout(place, mar
     error, _ = group.run(straggle)
     assert isinstance(error, TimeoutError)
     assert (error.round, error.arrived, error.missing) == (1, (0,), (1,))
-    here, there = (f"{b.node_id[:8]} ({gethostname()})" for b in group.placement().bundles)
+    names = {node.node_id: node.name for node in group.table().endpoints}
+    here, there = (f"{b.node_id[:8]} ({names[b.node_id]})" for b in group.placement().bundles)
     for text in (str(error), capsys.readouterr().err):
         assert "round 1 has lasted" in text
         assert f"Missing: rank 1 on node {there}. Arrived: rank 0 on node {here}" in text

@@ -51,10 +51,11 @@ def test_a_record_tells_what_ran_where_and_how_it_ended(jobs):
     script = "echo $GCS_JOB_ID $WORD; [ $RANK = 1 ] && exit 7; exec sleep 600"
     job = jobs.submit(script, [CPU] * 2, "STRICT_SPREAD", "train", env={"WORD": "hunter2"})
     assert job.result(60) == 7 and job.state() == "FAILED"
-    record, host = job.record, jobs.nodes()[0].hostname
-    assert f"({host}) exited with code 7" in record.reason
+    record, names = job.record, {node.node_id: node.name for node in jobs.nodes()}
+    first, second = (node.endpoint for node in record.attempts[0].nodes)
+    assert f"({names[second.node_id]}) exited with code 7" in record.reason
     assert (outcomes(job), rank_states(job)) == (["FAILED"], ["STOPPED", "FAILED"])
-    assert [node.endpoint.hostname for node in record.attempts[0].nodes] == [host] * 2
+    assert first.name == names[first.node_id] != second.name
     assert record.submit_time <= record.start_time <= record.end_time
     assert dict(record.spec.env) == {"WORD": ""} and b"hunter2" not in record.SerializeToString()
     assert job.logs(rank=1) == f"{job.id} hunter2\n"

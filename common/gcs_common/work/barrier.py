@@ -62,7 +62,7 @@ def enter(
 
 def _node(roster: Roster, rank: int) -> str:
     node_id = roster.node_ids[rank]
-    return node_name(NodeEndpoint(node_id=node_id, hostname=roster.hostnames.get(node_id, "")))
+    return node_name(NodeEndpoint(node_id=node_id, name=roster.node_names.get(node_id, "")))
 
 
 def _failure(status: EnterBarrierResponse, roster: Roster) -> BarrierError:

@@ -57,8 +57,8 @@ def time_to_answer(record: PlacementGroupTableData) -> float:
 
 
 def host_of(node: NodeEndpoint) -> str:
-    """What a node's machine is called."""
-    return node.hostname or node.address.rpartition(":")[0]
+    """What a node is called, which is after its host unless it was given a name."""
+    return node.name or node.address.rpartition(":")[0]
 
 
 def node_name(node: NodeEndpoint) -> str:
@@ -98,6 +98,6 @@ def setting_of(
             address=host.address,
             agent_id=host.agent_id,
             token=token.reveal(),
-            hostnames={node.node_id: host_of(node) for node in record.endpoints},
+            node_names={node.node_id: host_of(node) for node in record.endpoints},
         ),
     )

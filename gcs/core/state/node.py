@@ -54,7 +54,7 @@ class NodeInfo:
         """The assignments in a row that it has refused or left unanswered."""
         self.idle_since = now
         endpoint = NodeEndpoint(node_id=self.id, agent_id=record.agent_id, address=record.address)
-        endpoint.hostname = record.hostname
+        endpoint.name = self.mention.name
         self.endpoint = PlacementGroupTableData(endpoints=[endpoint]).SerializeToString()
         """Its part of the record of each group that it holds."""
 

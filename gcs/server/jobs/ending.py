@@ -25,5 +25,5 @@ def ending_of(job: JobRecord, name_of: Callable[[str], str]) -> ClusterEvent:
         name=job.name,
         owner=job.owner,
         by=job.cancellation.by,
-        nodes=[NodeName(node_id=h.node_id, name=name_of(h.node_id) or h.hostname) for h in hosts],
+        nodes=[NodeName(node_id=h.node_id, name=name_of(h.node_id) or h.name) for h in hosts],
     )

@@ -101,24 +101,24 @@ class NodeEndpoint(google.protobuf.message.Message):
     NODE_ID_FIELD_NUMBER: builtins.int
     AGENT_ID_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
-    HOSTNAME_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     node_id: builtins.str
     """The node that the agent serves."""
     agent_id: builtins.str
     """The agent, whose certificate is issued for "<agent_id>.agent.gcs.internal"."""
     address: builtins.str
     """"host:port", or empty for a node that runs no tasks."""
-    hostname: builtins.str
-    """For people to read."""
+    name: builtins.str
+    """The node's name, for people to read."""
     def __init__(
         self,
         *,
         node_id: builtins.str = ...,
         agent_id: builtins.str = ...,
         address: builtins.str = ...,
-        hostname: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "hostname", b"hostname", "node_id", b"node_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "name", b"name", "node_id", b"node_id"]) -> None: ...
 
 Global___NodeEndpoint: typing_extensions.TypeAlias = NodeEndpoint
 

@@ -246,7 +246,7 @@ class Roster(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class HostnamesEntry(google.protobuf.message.Message):
+    class NodeNamesEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -266,7 +266,7 @@ class Roster(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     AGENT_ID_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
-    HOSTNAMES_FIELD_NUMBER: builtins.int
+    NODE_NAMES_FIELD_NUMBER: builtins.int
     scope: builtins.str
     """As in EnterBarrierRequest."""
     address: builtins.str
@@ -280,8 +280,8 @@ class Roster(google.protobuf.message.Message):
         """The node of each rank; empty for one that is lost."""
 
     @property
-    def hostnames(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """The host name of each node, by its id."""
+    def node_names(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The name of each node, by its id."""
 
     def __init__(
         self,
@@ -291,9 +291,9 @@ class Roster(google.protobuf.message.Message):
         address: builtins.str = ...,
         agent_id: builtins.str = ...,
         token: builtins.str = ...,
-        hostnames: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        node_names: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "hostnames", b"hostnames", "node_ids", b"node_ids", "scope", b"scope", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent_id", b"agent_id", "node_ids", b"node_ids", "node_names", b"node_names", "scope", b"scope", "token", b"token"]) -> None: ...
 
 Global___Roster: typing_extensions.TypeAlias = Roster
 

@@ -68,6 +68,13 @@ def test_a_group_that_quota_holds_back_says_so_everywhere(gcs, gcs_cluster):
     assert ["Owner", "ann"] in cells(gcs("describe", "big"))
 
 
+def test_a_plan_says_how_much_other_teams_guarantees_leave(gcs, gcs_cluster):
+    gcs_cluster.add_node({"GPU": 8}, simulated=True)
+    for guaranteed, said in ((8, "all of it is in use"), (6, "only 2 can be had: the rest is")):
+        gcs_cluster.client().set_quota("nlp", guarantee={"GPU": guaranteed})
+        assert f"It needs 4 GPU, and {said}" in gcs("plan", "--bundle=GPU=4")
+
+
 def test_usage_is_a_table_json_or_csv_in_which_names_stay_text(gcs, gcs_cluster):
     gcs_cluster.add_node({"GPU": 8, "CPU": 2}, {ACCELERATOR_TYPE: "H100"}, simulated=True)
     owner = '=SUM(1,"2")'

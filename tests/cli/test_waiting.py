@@ -53,6 +53,18 @@ def test_a_group_whose_reservation_has_lapsed_is_flagged(gcs, gcs_cluster):
     assert str(big.history()[1]).startswith("its reservation lapsed: nothing in its way left")
 
 
+def test_a_label_whose_nodes_have_died_is_not_taken_for_a_typo(gcs, gcs_cluster):
+    big = gcs_cluster.add_node({"GPU": 4}, {"gpu": "H100"})
+    gcs_cluster.add_node({"GPU": 4}, {"gpu": "A100"}, simulated=True)
+    request = "--bundle=GPU=4", "--selector=gpu=H100"
+    gcs("create", "--name=train", *request, "--wait")
+    big.kill()
+    eventually(lambda: "No node matches gpu=H100" in gcs("explain", "train"))
+
+    assert "did you mean" not in gcs("explain", "train")
+    assert "did you mean 'A100'?" in gcs("plan", *request)
+
+
 def test_a_reservation_is_flagged_after_hours_without_progress():
     def after(hours):
         since = time.time() - hours * 3600

@@ -21,7 +21,7 @@ from gcs.core.views.latest_start import latest_start
 from gcs.core.views.quota import quota_reasons
 from gcs.core.views.verdicts import diagnosis_steps, judge
 from gcs_protos.v1.explanation_pb2 import Explanation, OptionExplanation
-from gcs_protos.v1.group_pb2 import Notice
+from gcs_protos.v1.group_pb2 import Notice, PlacementGroupTableData
 
 # An explanation is a read, and may not hold up scheduling: past these, searches are undecided.
 _VERDICT_SLICES = 16
@@ -159,6 +159,10 @@ class Explainer:
             yield from self._judge(told, candidate)
         return told
 
+    def _has_held(self, option_index: int) -> bool:
+        history = PlacementGroupTableData.FromString(self._group.history).history
+        return any(e.kind == e.PLACED and e.option_index == option_index for e in history)
+
     def _judge(self, told: OptionExplanation, candidate: Candidate) -> Sliced[None]:
         forms, owners = self._policy.admit(self._request, candidate), list[Group]()
         for form in forms or [candidate]:
@@ -173,6 +177,8 @@ class Explainer:
                 self._state, forms[-1]._replace(option=candidate.option), judged, self._budget
             )
             judged.verdict = _OVER_QUOTA if judged.verdict == _FITS_NOW else judged.verdict
+        if judged.suggestions and self._has_held(candidate.option_index):
+            judged.ClearField("suggestions")  # Its names are no typos: its nodes have gone.
         told.MergeFrom(judged)
         if told.verdict != OptionExplanation.INFEASIBLE and not (
             forms and told.verdict == _FITS_NOW

@@ -50,7 +50,8 @@ def _describe(allowance: Allowance, group: Group, shortage: Shortage) -> str:
     quota, used = allowance.account.quota, allowance.used(bound).get(key, 0)
     needs = f"it needs {_amount(key, needed)} {key}"
     if bound is Bound.OTHERS_GUARANTEES:
-        return f"{needs}, and all but {_amount(key, room)} is in use or guaranteed to other teams"
+        taken = f"only {_amount(key, room)} can be had: the rest is" if room > 0 else "all of it is"
+        return f"{needs}, and {taken} in use or guaranteed to other teams"
     whose, limit = f"the team {quota.namespace}", quota.limit
     if bound is Bound.OWNER_LIMIT:
         whose, limit = f"its owner, {group.spec.owner or 'unknown'},", quota.owner_limit

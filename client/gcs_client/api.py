@@ -109,7 +109,12 @@ class Api:
                     outdated = failure
                 if waited >= self._timeout or (waited >= patience and failure is not outdated):
                     cause = failure or f"{self.target.addresses[0]} does not answer"
-                    raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
+                    if self.target.addresses[0].is_loopback:
+                        raise Unavailable(f"{cause}. Is the daemon running? `gcs up` starts one")
+                    raise Unavailable(
+                        f"{cause}. Is the daemon running? Other machines can reach it only if its "
+                        "--listen allows that, and no firewall is in the way"
+                    )
                 waiting()
             connection.opened.result()
         except BaseException:

@@ -18,7 +18,7 @@ from gcs_client.snapshots import SnapshotView
 from gcs_client.watches import Lease, Watch
 from gcs_common.model import limits
 from gcs_common.model.arguments import text
-from gcs_common.model.errors import ClientClosed, GcsError
+from gcs_common.model.errors import ClientClosed, GcsError, PermissionDenied
 from gcs_common.transport.calls import Unary, same
 from gcs_common.transport.target import Target
 from gcs_common.work.view import GroupView
@@ -58,6 +58,8 @@ class ClientSession(Api):
                 request = pb.EndLeaseRequest(lease_id=lease.id)
                 ended = self._write(request, pb.EndLeaseResponse, same)
                 ended.result(min(self._timeout, _CLOSE_SECONDS))
+        except PermissionDenied:
+            pass  # A token that may not end a lease could not hold one either.
         except (GcsError, TimeoutError):
             log.warning("could not reach the daemon; this client's groups end with its lease")
         finally:

@@ -163,9 +163,12 @@ async def _serve(
 
 async def _await_daemon(answer: Future[T], connection: Connection) -> T:
     waiting = asyncio.wrap_future(answer)
+    # If the agent is stopped first, asyncio would print the call's failure as if it were a bug.
+    waiting.add_done_callback(lambda _: waiting.cancelled() or waiting.exception())
     if not (await asyncio.wait([waiting], timeout=_REPORT_AFTER))[0]:
         log.warning("waiting for the daemon", cause=str(connection.last_error or "no answer"))
-    return await asyncio.shield(waiting)
+        await asyncio.wait([waiting])
+    return waiting.result()
 
 
 async def _heed(notice: NoticeCommand, connection: Connection, link: Link) -> None:

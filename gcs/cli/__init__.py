@@ -73,10 +73,33 @@ SECTIONS = {
 }
 COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
 
-_OTHER_WORDS = {"apply": "create", "delete": "remove", "get": "list", "ls": "list", "rm": "remove"}
+_OTHER_WORDS = {
+    "apply": "create",
+    "delete": "remove",
+    "get": "list",
+    "kill": "cancel",
+    "ls": "list",
+    "ps": "jobs",
+    "queue": "demand",
+    "rm": "remove",
+    "stop": "cancel",
+    "submit": "run",
+}
+# Flags with which other schedulers ask for resources.
+_RESOURCE_FLAGS = {"--cpu", "--cpus", "--gpu", "--gpus", "--gres", "--mem", "--memory", "--nodes"}
 
 
 class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export the class of an unknown option.
+            flag = getattr(error, "option_name", None)
+            if flag in _RESOURCE_FLAGS and any("--bundle" in each.opts for each in self.params):
+                example = "--bundle 2xGPU=8,CPU=32,memory=64Gi"
+                ctx.fail(f"No such option: {flag}. Ask for resources as in {example}")
+            raise
+
     def invoke(self, ctx: Any) -> Any:
         gc.freeze()
         gc.enable()

@@ -20,10 +20,13 @@ from gcs_common.work.output import UNREAD
 
 _COLORS = {JobRecord.PENDING: "yellow", JobRecord.RUNNING: "green", JobRecord.FAILED: "red"}
 _FIRST_REPORT = 1.0
+_RECENT_JOBS = 200
 
 
 def _complete_jobs(ctx: typer.Context) -> list[str]:
-    return complete(ctx, lambda client: map(title, client.api.list_jobs(limit=200).result()))
+    return complete(
+        ctx, lambda client: map(title, client.api.list_jobs(limit=_RECENT_JOBS).result())
+    )
 
 
 def job_argument(metavar: str = "JOB") -> Any:
@@ -42,7 +45,16 @@ def find_job(client: Client, typed: str) -> JobRecord:
     except NotFound as error:
         with suppress(NotFound):
             return client.api.get_job(find_group(client, typed).placement_group_id).result()
-        raise NotFound(f"{error}. `gcs jobs` lists them") from None
+        raise NotFound(f"{error}. {_where_to_look(client, typed)}") from None
+
+
+def _where_to_look(client: Client, name: str) -> str:
+    """An admin who saw a job in `gcs status` may have left out its namespace."""
+    with suppress(GcsError):
+        for job in client.api.list_jobs(all_namespaces=True, limit=_RECENT_JOBS).result():
+            if job.name == name:
+                return f"There is one in another: add --namespace {shlex.quote(job.namespace)}"
+    return "`gcs jobs` lists them"
 
 
 def typed(job: JobRecord) -> str:

@@ -39,6 +39,9 @@ def test_commands_import_only_what_they_use(gcs, arguments, unused):
 def test_errors_name_the_next_step(alone):
     assert "`gcs up`" in alone("list", code=5)
     assert "Did you mean 'remove'?" in alone("delete", code=2)
+    assert "Did you mean 'cancel'?" in alone("stop", "train", code=2)
+    assert "as in --bundle 2xGPU=8" in alone("run", "--gpus=8", "--", "true", code=2)
+    assert "--bundle" not in alone("list", "--gpus=8", code=2)
     assert "--bundle 2xCPU=1" in alone("create", code=2)
     assert "such as 30, 90s, 5m, 2h or 7d" in alone("wait", "a", "--timeout", "soon", code=2)
 
@@ -57,11 +60,25 @@ def test_stray_bytes_in_an_argument_and_a_full_disk_are_one_line_each(gcs):
 def test_a_daemon_that_is_away_or_refuses_the_token(gcs, gcs_cluster):
     client = gcs_cluster.client()
     reader = {"GCS_TOKEN": client.create_token("reader", "read-only")}
-    assert "may not call" in gcs("create", "-b", "CPU=1", env=reader, code=6)
+    assert gcs("run", "true", env=reader, code=6) == (
+        "error: the read-only token 'reader' may not call SubmitJob, "
+        "which takes a token with the role admin or user\n"
+    )
+    half = {"GCS_TOKEN": reader["GCS_TOKEN"].partition(".")[0]}
+    assert "Copy the whole token" in gcs("list", env=half, code=6)
     client.revoke_token("reader")
     assert "not valid" in gcs("list", env=reader, code=6)
     gcs_cluster.kill_daemon()
-    assert "Is the daemon running?" in gcs("list", code=5)
+    assert "Is the daemon running? `gcs up`" in gcs("list", code=5)
+    beyond_loopback = gcs_cluster.address.replace("127.0.0.1", "0.0.0.0")
+    assert "--listen" in gcs("list", "--address", beyond_loopback, code=5)
+
+
+def test_a_job_of_another_namespace_is_pointed_out_to_those_who_may_see_it(gcs, gcs_cluster):
+    gcs("run", "--detach", "--name=train", "--namespace=vision", "true")
+    assert "add --namespace vision" in gcs("cancel", "train", code=3)
+    ann = {"GCS_TOKEN": gcs_cluster.client().create_token("ann", "user", namespace="nlp")}
+    assert "vision" not in gcs("cancel", "train", env=ann, code=3)
 
 
 def test_users_text_stays_text_in_a_table(capsys):

@@ -42,3 +42,4 @@ def test_sigterm_ends_a_node_that_is_still_waiting_for_its_daemon(gcs, gcs_clust
     node.send_signal(signal.SIGTERM)
 
     assert node.wait(60) == 0
+    assert "exception" not in node.stderr.read()

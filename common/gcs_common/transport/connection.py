@@ -202,7 +202,7 @@ class Connection:
                         self._deliver(reply)
                 return Unavailable(f"{address} closed the connection")
             except grpc.RpcError as error:
-                return translate(error, address)
+                return translate(error, address, self.target.token)
             except GcsError as error:
                 return error
             finally:

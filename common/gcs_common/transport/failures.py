@@ -18,10 +18,10 @@ from gcs_common.model.errors import (
     Unproven,
     from_status,
 )
-from gcs_common.transport.trust import Address
+from gcs_common.transport.trust import Address, Token
 
 
-def translate(error: grpc.RpcError, address: Address) -> GcsError:
+def translate(error: grpc.RpcError, address: Address, token: Token) -> GcsError:
     """The error that stands for the failure of a stream to this address."""
     details = error.details() or ""
     if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
@@ -30,6 +30,11 @@ def translate(error: grpc.RpcError, address: Address) -> GcsError:
     if (REASON_TRAILER, DaemonFault.reason) in trailers:
         return DaemonFault(f"cannot use {address}: {details}")
     if re.search("certificate|verification", details, re.IGNORECASE):
+        if not token.root:
+            return Unproven(
+                f"the token has no part after a dot, and without that the server at {address} "
+                "could not prove itself. Copy the whole token"
+            )
         return Unproven(
             f"the server at {address} could not prove that it belongs to this token's cluster"
         )

@@ -116,5 +116,7 @@ def authorize(principal: Principal, path: str) -> None:
     """Refuse a method that the caller may never use."""
     if principal.revoked:
         raise Unauthenticated("the token was revoked")
-    if principal.role not in ROLES.get(path, ()):
-        raise PermissionDenied(f"{principal} may not call {path.rpartition('/')[2]}")
+    if principal.role not in (roles := ROLES.get(path, frozenset())):
+        names = " or ".join(role.label for role in sorted(roles - _GROUP))
+        remedy = f", which takes a token with the role {names}" if names else ""
+        raise PermissionDenied(f"{principal} may not call {path.rpartition('/')[2]}{remedy}")

@@ -23,6 +23,11 @@ class Role(IntEnum):
     BRIDGE = TokenInfo.BRIDGE
     GROUP = -1
 
+    @property
+    def label(self) -> str:
+        """As `gcs token create --role` takes it."""
+        return self.name.lower().replace("_", "-")
+
 
 @dataclass(eq=False)
 class Principal:
@@ -42,7 +47,7 @@ class Principal:
     def __str__(self) -> str:
         if self.role is Role.GROUP:
             return "a group's secret"
-        return f"the {self.role.name.lower().replace('_', '-')} token {self.name!r}"
+        return f"the {self.role.label} token {self.name!r}"
 
     @property
     def may_run_work(self) -> bool:

@@ -13,8 +13,8 @@ import pytest
 from tests.docs.test_examples import FILE_NAME, TUTORIAL, blocks
 from tests.waiting import eventually
 
-# Ids, hosts, dates and the steps that a job has reached differ from run to run.
-VARYING = re.compile(r"\b[0-9a-f]{8}\b(?: \(\S+\))?|\d+-\d+-\d+ [\d:]+|(?<=step )[1-9]\d*")
+# Ids, dates and the steps that a job has reached differ from run to run.
+VARYING = re.compile(r"\b[0-9a-f]{8}\b|\d+-\d+-\d+ [\d:]+|(?<=step )[1-9]\d*")
 
 
 def shape(output):

@@ -103,11 +103,25 @@ def test_each_task_has_its_own_copy_of_the_function_as_it_was(place, monkeypatch
         assert list(results) == [([n], rows.size, 102, n, False) for n in range(5)]
 
 
+@pytest.mark.parametrize("mebibytes", [20, 40])
+def test_a_functions_data_counts_once_towards_its_bundles_memory(place, mebibytes):
+    data, array = bytes(mebibytes << 20), np.ones(20_000)
+
+    def shared_bytes(_):
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("RssShmem:")[2].split()[0]) << 10, len(data), array.sum()
+
+    with place([CPU]).executor() as pool:
+        for shared, *sizes in pool.map(shared_bytes, range(2)):
+            assert shared < len(data) / 2 and sizes == [len(data), array.size]
+
+
 def test_neither_agent_nor_worker_holds_a_function_once_its_map_is_over(place, marks):
+    array = np.frombuffer(LARGE, np.uint8)
     with place([CPU]).executor() as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
         holders = (worker, worker.parent().parent().parent())
-        results = pool.map(lambda name: (marks.hold(name), LARGE)[0], "ab")
+        results = pool.map(lambda name: (marks.hold(name), array)[0], "ab")
         marks.wait("a")
         assert all(map(functions_in, holders))
         marks.set("go")

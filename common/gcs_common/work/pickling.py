@@ -6,7 +6,7 @@ import pickle
 import struct
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
@@ -23,7 +23,6 @@ _CALL = "the function or an argument"
 _COUNT = struct.Struct("<Q")
 _ALIGNMENT = 64
 _LARGE_BUFFER_BYTES = 1 << 16
-_RETAINED_BYTES = 32 << 20
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, CancelledError)
 
 
@@ -90,24 +89,6 @@ class PickledFunction:
         return False
 
 
-class ImageReader:
-    """Makes a fresh copy of a function for each task, from the image of a `PickledFunction`."""
-
-    def __init__(self) -> None:
-        self.retained: dict[int, memoryview] = {}
-        """The latest pickle, by its file's inode. Mapping it costs more than a copy of its data."""
-
-    def load(self, path: str) -> Any:
-        """Arrays use the file's pages in place, and what one task writes there, no other sees."""
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            inode = os.fstat(file.fileno()).st_ino
-            pickled, *buffers = _sections(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-            if inode not in self.retained and len(pickled) <= _RETAINED_BYTES:
-                image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self.retained = {inode: next(_sections(image))}
-        return pickle.loads(self.retained.get(inode, pickled), buffers=buffers)
-
-
 class _Nested:
     """Is unpickled as the value that another pickle has."""
 
@@ -121,6 +102,24 @@ class _Nested:
 def dump_arguments(args: tuple[Any, ...]) -> Payload:
     """Pickle the arguments for a `PickledFunction`."""
     return _dump(args, _CALL)
+
+
+def load_function(path: str) -> Any:
+    """Make a fresh copy of a `PickledFunction` from a file with its image.
+
+    Arrays use the file's pages in place, and what one task writes there, no other sees. The pickle
+    is read and not mapped, or its pages would count towards the bundle's memory beside its objects.
+    """
+    with open(path, "rb") as file:  # noqa: PTH123
+        (count,) = _COUNT.unpack(file.read(_COUNT.size))
+        sizes = file.read(count * _COUNT.size)
+        sections, end = [], file.tell()
+        for (size,) in _COUNT.iter_unpack(sizes):
+            start = end + -end % _ALIGNMENT
+            sections.append(slice(start, end := start + size))
+        image = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        file.seek(sections[0].start)
+        return pickle.load(file, buffers=[image[section] for section in sections[1:]])
 
 
 def dump_call(
@@ -174,14 +173,6 @@ def load_exception(payload: bytes, origin: str) -> Exception:
 
 def _read_call(call: IO[bytes], function: Callable[[], Any] | None) -> Any:
     return pickle.load(call) if function is None else (function(), pickle.load(call), {})
-
-
-def _sections(image: mmap.mmap) -> Iterator[memoryview]:
-    view = memoryview(image)
-    end = _COUNT.size * (1 + _COUNT.unpack_from(view)[0])
-    for (size,) in _COUNT.iter_unpack(view[_COUNT.size : end]):
-        start = end + -end % _ALIGNMENT
-        yield view[start : (end := start + size)]
 
 
 def _dump_exception(error: BaseException) -> Payload:

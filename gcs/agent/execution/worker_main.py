@@ -8,7 +8,6 @@ its tasks free to fork.
 import io
 import os
 import pickle
-import select
 import socket
 import struct
 import sys
@@ -26,8 +25,6 @@ They are of its roster, and of its function if that is kept apart. Otherwise the
 """
 REPLY = struct.Struct("=Q??")
 """Precedes a pickled answer: its length, whether it was raised, whether a notice was seen."""
-
-_RETAIN_MILLISECONDS = 100
 
 
 class _CallReader(io.RawIOBase):
@@ -56,21 +53,17 @@ def main(channel: socket.socket) -> None:
         os.environ.update(variables, PWD=folder)
         os.chdir(folder)
         own, files = context.context(), os.environ["GCS_AGENT_FILES"]
-        images, next_call = pickling.ImageReader(), select.poll()
-        next_call.register(channel, select.POLLIN)
         while header := calls.read(CALL.size):
             length, submit_time, roster, function = CALL.unpack(header)
             own.begin_task(roster, submit_time)
             call = io.BufferedReader(_CallReader(calls, length))
-            load = partial(images.load, f"{files}/{function}") if function else None
+            load = partial(pickling.load_function, f"{files}/{function}") if function else None
             raised, answer = pickling.perform(call, load)
             call.read()  # Whatever a failure left unread.
             first, *rest = answer.parts
             for part in (REPLY.pack(answer.size, raised, own.notice.seen) + first, *rest):
                 channel.sendall(part)
             del answer, first, rest, part  # An idle worker's memory counts towards its bundle's.
-            if images.retained and not (function and next_call.poll(_RETAIN_MILLISECONDS)):
-                images.retained.clear()
 
 
 if __name__ == "__main__":

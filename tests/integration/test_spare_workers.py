@@ -5,7 +5,9 @@ import signal
 import site
 import subprocess
 import sys
+import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -62,6 +64,7 @@ def test_a_fork_has_what_a_new_python_would_have(place):
         return (
             [repr(signal.getsignal(number)) for number in numbers],
             signal.set_wakeup_fd(-1),
+            threading.current_thread().native_id == os.getpid(),
             len(list(Path("/proc/self/fd").iterdir())),
             [(s.name, s.mode, s.encoding, s.errors, s.seekable(), s.isatty()) for s in streams],
             (sys.stdin.read(), sys.stdout is sys.__stdout__, sys.stdout.write_through),
@@ -75,6 +78,15 @@ def test_a_fork_has_what_a_new_python_would_have(place):
     with group.executor() as pool:
         assert "gcs.agent.execution.template" in pool.submit(lambda: sys.orig_argv).result()
         assert [pool.submit(describe).result()] == group.run(describe)
+
+
+def test_the_templates_modules_do_not_hide_a_programs_own(gcs_cluster, client):
+    script = "import runpy, sys, cloudpickle, gcs_client.work.executor; print(*sys.modules)"
+    of_submitters = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    eventually(partial(forks, gcs_cluster.add_node(CPU).pid))
+    loaded = run_once(client, lambda: {name.partition(".")[0] for name in sys.modules})
+    further = {name for name in loaded - set(of_submitters) if not name.startswith("_")}
+    assert further - set(sys.builtin_module_names) <= {"gcs", "ctypes"}
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

@@ -9,6 +9,7 @@ import io
 import os
 import socket
 import sys
+import threading
 from pathlib import Path
 
 from gcs.agent.execution import fork_server, worker_main
@@ -29,7 +30,7 @@ def main() -> None:
     sys.path_importer_cache.clear()
     gc.freeze()  # A collection would make each fork copy every page.
     if request := fork_server.main(refusal):
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _reopen(1), _reopen(2)  # type: ignore[misc]
+        _forget_server()
         pickling.perform(io.BytesIO(rehearsal))
         worker_main.main(socket.socket(fileno=request.numbers[-1]))
 
@@ -54,6 +55,15 @@ def _is_library(package: str, file: str | None) -> bool:
     # Installers give private names to their own hooks, and distributions put theirs beside `os`.
     is_hook = package.startswith("_") or Path(file).parent == Path(os.__file__).parent
     return not (is_hook and file.endswith(".py"))
+
+
+def _forget_server() -> None:
+    """Replace what Python noted of the server's process."""
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _reopen(1), _reopen(2)  # type: ignore[misc]
+    # Older Pythons keep the parent's id, so a task that pinned its thread would pin the template.
+    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
+    # Submitters do not load this module, so they may have one of their own by its name.
+    del sys.modules["resource"]
 
 
 def _reopen(descriptor: int) -> io.TextIOWrapper:

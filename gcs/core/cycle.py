@@ -45,8 +45,7 @@ class Cycle:
         if state.accounts.is_outdated and state.accounts.with_quota:
             state.accounts.share_out(state.clock.now)
             state.rebooked[None] = True
-        if state.arriving and len(state.unanswered) < transitions.ARRIVALS_PER_SLICE:
-            state.arriving.run_slice()
+        self._pacing.let_batches_in()
         self._reserver.follow_shares()
         self.queue.active.reorder()
         busy = self._run()

@@ -91,3 +91,30 @@ def test_it_gets_its_teams_time_limit(world):
     world.do(world.scheduler.create_batch, prepare(world))
     world.wait(61)
     assert phases(world)[:2] == [Phase.REMOVED, Phase.CREATED]
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 60), (600, 60), (30, 60), (60, None)])
+def test_all_of_it_gets_the_time_limit_that_holds_when_it_is_created(world, before, after):
+    def specs():
+        for n in range(SIZE):
+            if n in (0, SIZE // 2):
+                world.set_quota("default", max_time_limit=after if n else before)
+            yield GroupSpec(f"b{n}", next(world.sequence), "", "default", "", requirements(cpu(1)))
+
+    world.do(world.scheduler.create_batch, run_to_end(world.scheduler.prepare(specs(), world.now)))
+    limits = [spec.requirements.policy.time_limit for spec in world.scheduler.specs()]
+    assert limits == [after] * SIZE
+
+
+def test_callers_that_never_stop_creating_do_not_keep_it_out_of_the_queue(world):
+    world.add_node("a", CPU=1)
+    world.autostep = False
+    world.scheduler.create_batch(prepare(world))
+    others = []
+    for _ in range(30):
+        others = [id_ for id_ in others if not world.scheduler.is_answered(id_)]
+        others += [world.create(cpu(1)).id for _ in range(SIZE - len(others))]
+        world.step()
+        if world.scheduler.is_answered(f"b{SIZE - 1}"):
+            break
+    assert all(world.scheduler.is_answered(f"b{n}") for n in range(SIZE))

@@ -21,6 +21,8 @@ class Batch(NamedTuple):
 
     specs: list[GroupSpec]
     changes: dict[Group, GroupChange]
+    time_limits: set[tuple[str, float | None]]
+    """Each namespace, with every `max_time_limit` that it had while the records were made."""
 
 
 def create(state: ClusterState, specs: Sequence[GroupSpec]) -> None:
@@ -32,12 +34,13 @@ def create(state: ClusterState, specs: Sequence[GroupSpec]) -> None:
 
 def prepare(state: ClusterState, specs: Iterable[GroupSpec], now: float) -> Sliced[Batch]:
     """Do all the work of creating many groups that changes nothing."""
-    batch = Batch([], {})
+    batch = Batch([], {}, set())
 
     def include(spec: GroupSpec) -> None:
         group = _new_group(state, spec, now)
         record = records.encode_group(group)
         batch.specs.append(spec)
+        batch.time_limits.add((spec.namespace, _time_limit(state, spec.namespace)))
         batch.changes[group] = GroupChange(group.spec, Phase.PENDING, record, _CREATED)
 
     yield from for_each(specs, include, _PREPARED_PER_SLICE)
@@ -46,8 +49,17 @@ def prepare(state: ClusterState, specs: Iterable[GroupSpec], now: float) -> Slic
 
 def create_batch(state: ClusterState, batch: Batch) -> None:
     """Add prepared groups, which then join the queue a part at a time."""
-    _check(state, batch.specs)
-    transitions.create_batch(state, batch.changes)
+    if any(limit != _time_limit(state, namespace) for namespace, limit in batch.time_limits):
+        # Some records follow a quota that has changed since. That is too rare to be made fast.
+        create(state, batch.specs)
+    else:
+        _check(state, batch.specs)
+        transitions.create_batch(state, batch.changes)
+
+
+def _time_limit(state: ClusterState, namespace: str) -> float | None:
+    account = state.accounts.teams.get(namespace)
+    return account.quota.max_time_limit if account else None
 
 
 def _new_group(state: ClusterState, spec: GroupSpec, now: float) -> Group:

@@ -23,10 +23,20 @@ class Pacing:
         self._state = state
         self._spent = self._backlog = self._backlogged_rounds = 0
         self._deferred = False
+        self._before_next_part = 0
+        """How many of the unanswered groups came no later than a large batch's latest part."""
 
     def begin_round(self) -> None:
         """Start with a full budget."""
         self._spent = self._backlog = 0
+
+    def let_batches_in(self) -> None:
+        """Large batches take turns with other new groups, and add about as many as those did."""
+        state, per_slice = self._state, transitions.ARRIVALS_PER_SLICE
+        if state.arriving and self._before_next_part < per_slice:
+            for _ in range(1 + len(state.unanswered) // per_slice):
+                state.arriving.run_slice()
+            self._before_next_part = len(state.unanswered)
 
     def has_time(self) -> bool:
         """Whether the round may do more. Each piece of work costs a little for being looked up."""
@@ -65,6 +75,7 @@ class Pacing:
         self._backlogged_rounds = self._backlogged_rounds + 1 if backlogged else 0
         unanswered, overdue = self._state.unanswered, self._backlogged_rounds >= _ROUNDS_OF_BACKLOG
         while unanswered and (overdue or unanswered[0].cache.answered):
+            self._before_next_part -= 1
             if not (group := unanswered.popleft()).cache.answered:
                 transitions.answer(self._state, group, group.status.infeasible)
 

@@ -167,11 +167,11 @@ def _describe(client: Client, job: JobRecord) -> None:
     if job.attempts:
         output.say()
         output.table(
-            ("ATTEMPT", "OPTION", "BEGAN", "TIME", "HOSTS", "OUTCOME"),
+            ("ATTEMPT", "OPTION", "BEGAN", "TIME", "NODES", "OUTCOME"),
             map(_attempt_row, job.attempts),
         )
         output.say()
-        output.table(("RANK", "HOST", "NODE", "STATE"), _rank_rows(job.attempts[-1]))
+        output.table(("RANK", "NODE", "ID", "STATE"), _rank_rows(job.attempts[-1]))
 
 
 def _attempt_row(attempt: JobAttempt) -> output.Row:
@@ -181,13 +181,15 @@ def _attempt_row(attempt: JobAttempt) -> output.Row:
         str(attempt.option_index),
         text.moment(attempt.launch_time),
         _lasted(listing.attempt_seconds(attempt)),
-        listing.hosts(attempt),
+        listing.node_names(attempt),
         outcome + (f": {attempt.cause}" if attempt.cause else ""),
     )
 
 
 def _rank_rows(attempt: JobAttempt) -> list[output.Row]:
-    return [(str(r.number), r.host, text.short(r.node_id), r.state) for r in listing.ranks(attempt)]
+    return [
+        (str(r.number), r.node_name, text.short(r.node_id), r.state) for r in listing.ranks(attempt)
+    ]
 
 
 def _lasted(seconds: float | None) -> str:

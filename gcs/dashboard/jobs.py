@@ -96,7 +96,7 @@ def _attempt(attempt: JobAttempt) -> Json:
     return {
         "number": attempt.number,
         "option": attempt.option_index,
-        "hosts": jobs.hosts(attempt),
+        "nodes": jobs.node_names(attempt),
         "launchTime": attempt.launch_time,
         "ranFor": jobs.attempt_seconds(attempt),
         "outcome": JobAttempt.Outcome.Name(attempt.outcome).lower() if attempt.outcome else "",

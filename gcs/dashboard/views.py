@@ -148,7 +148,11 @@ class Views:
             "groups": await self._ladders(waiting),
             "attempt": chosen[0].number if chosen else None,
             "ranks": [
-                {"number": r.number, "node": fleet.mention(r.node_id, r.host), "state": r.state}
+                {
+                    "number": r.number,
+                    "node": fleet.mention(r.node_id, r.node_name),
+                    "state": r.state,
+                }
                 for r in ranks
             ],
             "place": place,

@@ -18,7 +18,7 @@ class Rank(NamedTuple):
     """Where one process of an attempt is, and how it fares."""
 
     number: int
-    host: str
+    node_name: str
     node_id: str
     state: str
 
@@ -28,7 +28,7 @@ def title(job: JobRecord) -> str:
     return job.name or short(job.job_id)
 
 
-def hosts(attempt: JobAttempt) -> str:
+def node_names(attempt: JobAttempt) -> str:
     """Where an attempt ran."""
     return some(list(dict.fromkeys(host_of(node.endpoint) for node in attempt.nodes)))
 
@@ -75,7 +75,7 @@ def standing(job: JobRecord) -> str:
             if job.attempts[-1].end_time
             else "starting"
         )
-    return f"on {hosts(job.attempts[-1])}"
+    return f"on {node_names(job.attempts[-1])}"
 
 
 def ranks(attempt: JobAttempt) -> Iterator[Rank]:

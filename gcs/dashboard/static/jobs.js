@@ -76,7 +76,7 @@ function attempts({ job, attempt: chosen, ranks, place }) {
     attempt.option,
     h("time", moment(attempt.launchTime)),
     h("time", lasted(attempt)),
-    attempt.hosts,
+    attempt.nodes,
     attempt.outcome ? [stateBadge(attempt.outcome), " ", attempt.cause] : "–",
   ];
   const rankRow = (rank) => [
@@ -84,7 +84,7 @@ function attempts({ job, attempt: chosen, ranks, place }) {
     parts.nodeLink(rank.node),
     capital(rank.state.replace(/^\w+/, (state) => state.toLowerCase())),
   ];
-  const columns = ["Attempt", "Option", "Began", "Ran for", "Hosts", "Outcome"];
+  const columns = ["Attempt", "Option", "Began", "Ran for", "Nodes", "Outcome"];
   return h(
     ".columns",
     card("Attempts", "Latest first", table(columns, job.attempts.map(attemptRow))),

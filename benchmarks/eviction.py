@@ -51,7 +51,8 @@ class FullCluster:
         self._jobs = create_many(self._client, self._specs)
         assert all(job.wait(120) for job in self._jobs)
         self._gangs: list[Any] = []
-        self._turns = count(0, STRIDE)
+        # Some firm jobs stay in each rack. Or else a reserved one would drain, and take its gang.
+        self._turns = (turn for turn in count(0, STRIDE) if turn % 20)
 
     def queue_gangs(self, total: int, settle: float) -> None:
         """No two ask for the same, so each waits by itself. The first few come to reserve racks."""

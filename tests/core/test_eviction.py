@@ -1,5 +1,6 @@
 """Priority and preemption."""
 
+import gc
 import random
 from itertools import combinations
 
@@ -7,6 +8,7 @@ import pytest
 
 from benchmarks.virtual import VirtualCluster
 from gcs.core import GroupSpec
+from gcs.core.placement.vacancy import Vacancy
 from gcs.core.slicing import run_to_end
 from gcs.core.views import explain
 from gcs_common.model.requirements import parse_requirements
@@ -340,3 +342,14 @@ def test_explain_names_the_min_runtime_that_it_waits_for():
     world.create(gpu(8), preemptible=True)
     notes = world.create(gpu(8), priority=1).explain().notes
     assert "Its victims are safe for another 300 s (min_runtime)." in notes
+
+
+def test_a_search_for_victims_is_freed_without_the_garbage_collector():
+    cluster = crowded(20)
+    gc.collect()
+    gc.disable()
+    try:
+        assert plan(cluster, gpu(8) * 4, priority=1).in_the_way_count == 32
+        assert not any(isinstance(other, Vacancy) for other in gc.get_objects())
+    finally:
+        gc.enable()

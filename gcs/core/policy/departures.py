@@ -7,6 +7,7 @@ that a greedy choice of nodes finds, and no group in it could be spared.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from operator import attrgetter, le, lt
 from typing import Any, NamedTuple
@@ -106,6 +107,13 @@ def make_room(
     return leavers, after
 
 
+def _held(state: ClusterState, leaver: Leaver) -> Held:
+    if not leaver.claim:
+        return leaver.group.held()
+    reservation = state.reservations.of(leaver.group)
+    return reservation.taken if reservation else []
+
+
 class _Search:
     """The search for one candidate."""
 
@@ -116,7 +124,8 @@ class _Search:
         permits: Callable[[list[Leaver]], bool] | None,
     ) -> None:
         self.permits, self._is_bounded = permits or (lambda _: True), permits is not None
-        self._state, self._candidate = state, candidate
+        # Not a method: in a cycle, each search's tables would wait for a long garbage collection.
+        self._held, self._candidate = partial(_held, state), candidate
         self._budget = Budget()
         self.vacancy: Vacancy[Leaver] = Vacancy(state.capacity, candidate, self._held, self._budget)
         self.level: tuple[float, ...] = ()
@@ -290,12 +299,6 @@ class _Search:
         if fit := (yield from self._place()):
             yield from visit(0, 0, fit, frozenset())
         return best if best is greedy or not best else (yield from self._spare(best))
-
-    def _held(self, leaver: Leaver) -> Held:
-        if not leaver.claim:
-            return leaver.group.held()
-        reservation = self._state.reservations.of(leaver.group)
-        return reservation.taken if reservation else []
 
     def _shape(self, leaver: Leaver) -> Hashable:
         """What a leaver holds on each node. Which GPUs they are matters only for fractions."""

@@ -443,3 +443,18 @@ def test_freed_quota_attempts_only_the_groups_that_it_lets_in(world, monkeypatch
     assert {candidate.option for candidate in narrowed} == {
         world.scheduler.spec(first.id).requirements.options[0]
     }
+
+
+def test_a_loan_to_an_equal_teammate_starts_no_reclaim_that_would_be_refused(world):
+    world.add_nodes("ab", GPU=2)
+    world.set_quota("default", guarantee={"GPU": 2})
+    borrower = world.create(gpu(2), namespace="other", preemptible=True)
+    world.cordon(*borrower.nodes)
+    firm = world.create(gpu(1), namespace="other", time_limit=1000)
+    waiting = world.create(gpu(2))
+    world.wait(10)
+    assert world.create(gpu(1), preemptible=True).nodes == firm.nodes
+    world.uncordon(*borrower.nodes)
+    world.restart()  # It is attempted again, and the scheduler must come to rest.
+    world.remove(firm)
+    assert waiting.state == "CREATED"

@@ -176,9 +176,12 @@ class TeamPolicy(PriorityPolicy):
         lower = [x for x in teammates() if not x.claim]
         gone, shed = [x.group for x in lower], partial(self._shed, request, lower)
         lent = partial(reclaim.borrowers_from, state, group)
-        yield Eviction(forms(_SHARED, gone), partial(reclaim.merge, lent, teammates), permits, shed)
+        no_reclaim = partial(reclaim.merge, lent, teammates)
+        yield Eviction(forms(_SHARED, gone), no_reclaim, permits, shed)
         if gone and self._account(group).guarantee:
-            yield Eviction(forms(_OWED, gone), anyone, permits, shed)
+            # `gone` may include equals on loan, whose leaving gives it no right to reclaim.
+            victims = anyone if self.may_reclaim(group) else no_reclaim
+            yield Eviction(forms(_OWED, gone), victims, permits, shed)
 
     def _forms(
         self,

@@ -2,14 +2,17 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from gcs.core import cycle, slicing
 from gcs.core.placement import NoFit
 from gcs.core.policy import preemption
+from gcs.core.policy.readiness import Forecast
 from gcs.core.slicing import UNFINISHED, Budget, run_to_end
 from gcs.core.state import eviction_bounds
+from gcs.core.views import explain
 from gcs_common.model.nodes import parse_node
 from gcs_protos.v1.node_pb2 import NodeSpec
 from tests.core.invariants import no_eviction_bounds
@@ -192,3 +195,42 @@ def test_a_plan_says_who_is_in_the_way_beside_a_supposed_node(world):
     world.create(gpu(1), name="holder")
     with world.scheduler.nodes.supposing([parse_node(NodeSpec(node_id="b", resources={"GPU": 1}))]):
         assert world.plan(gpu(1, 1)).in_the_way == ["holder"]
+
+
+def plan_with_a_pause(world, monkeypatch, owner, name, change, *options, **policy):
+    """Plan a group, and change the cluster during a pause after one of the plan's searches."""
+    search = getattr(owner, name)
+
+    def pausing(*arguments):
+        found = yield from search(*arguments)
+        monkeypatch.setattr(owner, name, search)
+        change()
+        yield
+        return found
+
+    monkeypatch.setattr(owner, name, pausing)
+    return world.plan(*options, **policy)
+
+
+def test_a_plan_that_finds_room_after_a_pause_says_that_the_option_fits(world, monkeypatch):
+    world.add_node("a", GPU=1)
+    world.create(gpu(1), preemptible=True)
+    grow = partial(world.add_node, "b", GPU=1)
+    told = plan_with_a_pause(world, monkeypatch, explain, "judge", grow, gpu(1), priority=1)
+    (fitting,) = told.options
+    assert told.summary == "It would take option 0 now."
+    assert (fitting.verdict, fitting.nearest_miss) == (fitting.FITS_NOW, "")
+
+
+def test_a_plan_promises_no_start_on_a_node_that_died_during_a_pause(world, monkeypatch):
+    world.add_nodes("ab", GPU=1)
+    world.create(gpu(1), time_limit=100)
+    doomed = world.create(gpu(1), time_limit=100)
+    assert world.plan(gpu(1, 1)).HasField("latest_start_in")
+
+    def lose_one():
+        world.kill(*doomed.nodes)
+        world.remove(doomed)
+
+    told = plan_with_a_pause(world, monkeypatch, Forecast, "soonest", lose_one, gpu(1, 1))
+    assert not told.HasField("latest_start_in")

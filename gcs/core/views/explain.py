@@ -110,7 +110,11 @@ class Explainer:
         outcome = yield from Budget(_EVICTION_SLICES * SLICE).run_sliced(search)
         if isinstance(outcome, Proposal):
             if not (outcome.victims or outcome.overruled):  # Room was made during a pause.
-                return [f"It would take {self._name(outcome.option_index)} now."]
+                told = self._told.options[index := outcome.option_index]
+                told.CopyFrom(
+                    OptionExplanation(option_index=index, name=told.name, verdict=_FITS_NOW)
+                )
+                return [f"It would take {self._name(index)} now."]
             self._tell_in_the_way([*outcome.victims, *outcome.overruled])
             how = "by evicting" if outcome.victims else "in place of"
             whom = self._list(outcome.victims or outcome.overruled)
@@ -269,10 +273,11 @@ class Explainer:
         elif self._may_forecast():
             plan = yield from Budget(_FORECAST_SLICES * SLICE).run_sliced(forecast.soonest())
             if plan and plan is not UNFINISHED:
-                # Some may have died during a pause, or be only supposed.
-                planned = {state.nodes.get(slot.node_id) for slot in plan.slots.values()}
-                if nodes_left := list(filter(None, planned)):
-                    self._tell_blockers(forecast, plan.leavers, nodes_left)
+                planned = {slot.node_id for slot in plan.slots.values()}
+                # A node that died during a pause voids the forecast. A supposed one is just empty.
+                if all(node_id in state.capacity for node_id in planned):
+                    real = [state.nodes[node_id] for node_id in planned if node_id in state.nodes]
+                    self._tell_blockers(forecast, plan.leavers, real)
         if lapses := group.status.lapsed_reservations:
             sentences.append(f"It is stuck: {_count(lapses, 'reservation')} made no progress.")
         return sentences

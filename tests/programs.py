@@ -7,9 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from filelock import FileLock
+
 TOOLS = Path(__file__).parent.parent / ".tools"
+_ONE_WORKER_AT_A_TIME = FileLock(TOOLS / "programs.lock")
 
 
+@_ONE_WORKER_AT_A_TIME
 def bin_dir(package, tools=None):
     """The `bin` folder of an environment that holds the package."""
     prefix = (tools or TOOLS) / package
@@ -20,6 +24,7 @@ def bin_dir(package, tools=None):
     return prefix / "bin"
 
 
+@_ONE_WORKER_AT_A_TIME
 def from_debian(names, packages):
     """The first of these programs that is installed. If none is, root has apt-get install them."""
 

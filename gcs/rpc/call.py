@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import structlog
 from google.protobuf.message import Message
 
 from gcs.rpc.outbox import Outbox
 from gcs_common.model.errors import GcsError
 from gcs_protos.v1.multiplex_service_pb2 import ReplyFrame
+
+log = structlog.get_logger()
 
 P = TypeVar("P")
 
@@ -47,6 +50,13 @@ class Call(Generic[P]):
         self._put(ReplyFrame(call_id=self._id, done=True, code=error.code, details=str(error)))
         self.code = error.code
         self.close()
+
+    def fail_from(self, error: Exception, **facts: object) -> None:
+        """End the call with what its handler raised. The cause of a bug goes only to the log."""
+        if not isinstance(error, GcsError):
+            log.exception("a call failed", exc_info=error, **facts)
+            error = GcsError("the server failed unexpectedly; its log has the cause")
+        self.fail(error)
 
     async def drained(self) -> None:
         """Wait until the caller has taken what was sent, for a handler with much to send."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import structlog
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -21,8 +20,6 @@ from gcs_common.model.errors import (
     Unimplemented,
     quote,
 )
-
-log = structlog.get_logger()
 
 P = TypeVar("P")
 
@@ -123,11 +120,8 @@ class Router(Generic[P]):
             limits.check_count(len(payload), self.request_limit, "bytes", "request")
             outbox.admit(call, len(payload))
             self._handlers[path](call, _decode(method, payload))
-        except GcsError as error:
-            call.fail(error)
-        except Exception:
-            log.exception("a call failed", method=path)
-            call.fail(GcsError("the server failed unexpectedly; its log has the cause"))
+        except Exception as error:
+            call.fail_from(error, method=path)
 
     def _recognise(self, secret: str) -> P:
         try:

@@ -44,7 +44,7 @@ def sandboxed(simulation):
     logs = [
         "agent.link.link",
         "agent.link.fencer",
-        "rpc.router",
+        "rpc.call",
         "server.liveness.agents",
         "server.telemetry.audit",
         "server.liveness.leases",

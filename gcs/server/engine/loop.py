@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-import structlog
 from google.protobuf.message import Message
 
 from gcs.core import Decisions
@@ -22,8 +21,6 @@ from gcs_common.model import limits
 from gcs_common.model.errors import GcsError, InvalidArgument, Overloaded
 from gcs_common.transport.methods import path_of
 from gcs_protos.v1.storage_pb2 import Outcome
-
-log = structlog.get_logger()
 
 _QUEUE_LIMIT = 100_000
 _BATCH_SECONDS = 0.02
@@ -248,11 +245,8 @@ def on_behalf_of(call: Call, work: Sliced[None]) -> Sliced[None]:
     """Do some work that changes nothing, while its caller waits. An error fails only the call."""
     try:
         yield from run_while(lambda: not call.closed, work)
-    except GcsError as error:
-        call.fail(error)
-    except Exception:
-        log.exception("a call failed")
-        call.fail(GcsError("the server failed unexpectedly; its log has the cause"))
+    except Exception as error:
+        call.fail_from(error)
 
 
 def _fingerprint(request: Message) -> bytes:

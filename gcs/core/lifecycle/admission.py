@@ -9,6 +9,7 @@ from gcs.core.state import quota_transitions, records, transitions
 from gcs.core.state.cluster import ClusterState
 from gcs.core.state.events import Created, GroupChange
 from gcs.core.state.group import Group, GroupStatus
+from gcs.core.state.quota_transitions import max_time_limit
 from gcs.core.state.spec import GroupSpec, Phase
 from gcs_common.model.errors import AlreadyExists, quote
 
@@ -40,7 +41,7 @@ def prepare(state: ClusterState, specs: Iterable[GroupSpec], now: float) -> Slic
         group = _new_group(state, spec, now)
         record = records.encode_group(group)
         batch.specs.append(spec)
-        batch.time_limits.add((spec.namespace, _time_limit(state, spec.namespace)))
+        batch.time_limits.add((spec.namespace, max_time_limit(state, spec.namespace)))
         batch.changes[group] = GroupChange(group.spec, Phase.PENDING, record, _CREATED)
 
     yield from for_each(specs, include, _PREPARED_PER_SLICE)
@@ -49,17 +50,12 @@ def prepare(state: ClusterState, specs: Iterable[GroupSpec], now: float) -> Slic
 
 def create_batch(state: ClusterState, batch: Batch) -> None:
     """Add prepared groups, which then join the queue a part at a time."""
-    if any(limit != _time_limit(state, namespace) for namespace, limit in batch.time_limits):
+    if any(limit != max_time_limit(state, namespace) for namespace, limit in batch.time_limits):
         # Some records follow a quota that has changed since. That is too rare to be made fast.
         create(state, batch.specs)
     else:
         _check(state, batch.specs)
         transitions.create_batch(state, batch.changes)
-
-
-def _time_limit(state: ClusterState, namespace: str) -> float | None:
-    account = state.accounts.teams.get(namespace)
-    return account.quota.max_time_limit if account else None
 
 
 def _new_group(state: ClusterState, spec: GroupSpec, now: float) -> Group:

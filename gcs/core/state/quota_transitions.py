@@ -84,11 +84,16 @@ def check_policy(state: ClusterState, namespace: str, asked: Requirements) -> No
             )
 
 
+def max_time_limit(state: ClusterState, namespace: str) -> float | None:
+    """The longest time limit that a team's quota allows, if it sets one."""
+    account = state.accounts.teams.get(namespace)
+    return account.quota.max_time_limit if account else None
+
+
 def with_time_limit(state: ClusterState, namespace: str, asked: Requirements) -> Requirements:
     """A group that sets no time limit gets the longest that its team's quota allows."""
-    account = state.accounts.teams.get(namespace)
-    if account and asked.policy.time_limit is None and account.quota.max_time_limit:
-        return _with_time_limit(asked, account.quota.max_time_limit)
+    if asked.policy.time_limit is None and (longest := max_time_limit(state, namespace)):
+        return _with_time_limit(asked, longest)
     return asked
 
 

@@ -298,7 +298,7 @@ def _handles(pid: int, number: int) -> bool:
 
 
 def _is_fork(pid: int) -> bool:
-    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    fields = _stat(pid).split()
     return bool(fields and int(fields[6]) & _PF_FORKNOEXEC)
 
 
@@ -313,7 +313,7 @@ def _family() -> dict[int, list[int]]:
 def _processes() -> list[tuple[int, list[bytes]]]:
     """Each one's id, with its state, parent, process group, session and further fields."""
     pids = map(int, filter(str.isdigit, os.listdir("/proc")))  # noqa: PTH208
-    stats = ((pid, _read(pid, "stat").rpartition(b") ")[2]) for pid in pids)
+    stats = ((pid, _stat(pid)) for pid in pids)
     return [(pid, stat.split(maxsplit=4)) for pid, stat in stats if stat]
 
 
@@ -328,6 +328,11 @@ def _descendants() -> list[int]:
 
 def _now() -> int:
     return time.monotonic_ns() // 1_000_000
+
+
+def _stat(pid: int) -> bytes:
+    """The fields that follow a process's name, which may itself hold spaces and brackets."""
+    return _read(pid, "stat").rpartition(b") ")[2]
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -8,14 +8,25 @@ from google.protobuf.message import Message
 
 from gcs_common.model.specs import build_spec
 from gcs_protos.v1 import autoscaler_service_pb2 as demand_pb
+from gcs_protos.v1 import event_service_pb2 as event_pb
 from gcs_protos.v1 import group_service_pb2 as pb
 from gcs_protos.v1 import node_service_pb2 as node_pb
+from gcs_protos.v1 import quota_service_pb2 as quota_pb
+from gcs_protos.v1 import run_service_pb2 as job_pb
 from gcs_protos.v1 import token_service_pb2 as token_pb
+
+GANG: dict[str, Any] = {
+    "bundles": [{"GPU": 8}] * 4,
+    "fallback_options": [{"bundles": [{"GPU": 4}] * 4}],
+    "time_limit": 3600,
+}
+"""It has to wait, or with a priority to evict."""
+GANG_FLAGS = "--bundle 4xGPU=8 --fallback 4xGPU=4 --time-limit 1h"
 
 
 @dataclass
 class Subject:
-    """What one call is about. `id` and `handle` are filled in once the group exists."""
+    """What one call is about. `id` and `handle` are filled in once its group or job exists."""
 
     name: str
     cpus: float
@@ -38,13 +49,39 @@ class Subject:
 
 
 class Operation(NamedTuple):
-    """`python` serves both the sync and the asyncio client. `lists` means work grows with size."""
+    """`python` serves both the sync and the asyncio client. `lists` means work grows with size.
+
+    `fetch` gets a handle to what the operation has made, for those that follow.
+    """
 
     request: Callable[[Subject], Message]
     python: Callable[[Any, Subject], Any]
     command: str
     lists: bool = False
+    fetch: Callable[[Any, Subject], Any] | None = None
 
+
+def get_group(client: Any, subject: Subject) -> Any:
+    return client.get_placement_group(subject.name)
+
+
+def get_job(client: Any, subject: Subject) -> Any:
+    return client.get_job(subject.name)
+
+
+EXPLAIN = Operation(
+    lambda s: pb.ExplainPlacementGroupRequest(name_or_id=s.id),
+    lambda _, s: s.handle.explain(),
+    "explain {0.name}",
+)
+REMOVE = Operation(
+    lambda s: pb.RemovePlacementGroupsRequest(placement_group_ids=[s.id]),
+    lambda client, s: client.remove_placement_group(s.id),
+    "remove {0.name}",
+)
+CANCEL = Operation(
+    lambda s: job_pb.CancelJobRequest(job_id=s.id), lambda _, s: s.handle.cancel(), "cancel {0.id}"
+)
 
 OPERATIONS = {
     "plan": Operation(
@@ -56,6 +93,7 @@ OPERATIONS = {
         lambda s: pb.CreatePlacementGroupsRequest(groups=[build_spec(s.spec)]),
         lambda client, s: client.placement_group(**s.spec),
         "create {0.flags}",
+        fetch=get_group,
     ),
     "wait": Operation(
         lambda s: pb.WaitPlacementGroupRequest(name_or_id=s.id),
@@ -63,20 +101,14 @@ OPERATIONS = {
         "wait {0.name}",
     ),
     "get": Operation(
-        lambda s: pb.GetPlacementGroupRequest(name_or_id=s.name),
-        lambda client, s: client.get_placement_group(s.name),
-        "describe {0.name}",
+        lambda s: pb.GetPlacementGroupRequest(name_or_id=s.name), get_group, "describe {0.name}"
     ),
     "history": Operation(
         lambda s: pb.GetPlacementGroupRequest(name_or_id=s.id),
         lambda _, s: s.handle.history(),
         "history {0.name}",
     ),
-    "explain": Operation(
-        lambda s: pb.ExplainPlacementGroupRequest(name_or_id=s.id),
-        lambda _, s: s.handle.explain(),
-        "explain {0.name}",
-    ),
+    "explain": EXPLAIN,
     "pause": Operation(
         lambda s: pb.PausePlacementGroupRequest(placement_group_id=s.id),
         lambda _, s: s.handle.pause(),
@@ -87,10 +119,72 @@ OPERATIONS = {
         lambda _, s: s.handle.resume(),
         "resume {0.name}",
     ),
-    "remove": Operation(
-        lambda s: pb.RemovePlacementGroupsRequest(placement_group_ids=[s.id]),
-        lambda client, s: client.remove_placement_group(s.id),
-        "remove {0.name}",
+    "remove": REMOVE,
+    "plan a wait": Operation(
+        lambda _: pb.PlanRequest(group=build_spec(GANG)),
+        lambda client, _: client.plan(**GANG),
+        f"plan {GANG_FLAGS}",
+    ),
+    "plan an eviction": Operation(
+        lambda _: pb.PlanRequest(group=build_spec(GANG | {"priority": 9})),
+        lambda client, _: client.plan(**GANG, priority=9),
+        f"plan {GANG_FLAGS} --priority 9",
+    ),
+    "create a gang that waits": Operation(
+        lambda s: pb.CreatePlacementGroupsRequest(groups=[build_spec(s.spec | GANG)]),
+        lambda client, s: client.placement_group(**s.spec | GANG),
+        f"create --name {{0.name}} {GANG_FLAGS}",
+        fetch=get_group,
+    ),
+    "explain a wait": EXPLAIN,
+    "remove a gang that waits": REMOVE,
+    "submit a job": Operation(
+        lambda s: job_pb.SubmitJobRequest(
+            name=s.name, spec={"command": ["true"]}, group=build_spec(GANG)
+        ),
+        lambda client, s: client.submit(["true"], name=s.name, **GANG),
+        f"run --detach --name {{0.name}} {GANG_FLAGS} -- true",
+        fetch=get_job,
+    ),
+    "get a job": Operation(
+        lambda s: job_pb.GetJobRequest(name_or_id=s.name), get_job, "jobs {0.name}"
+    ),
+    "list jobs": Operation(
+        lambda _: job_pb.ListJobsRequest(states=["PENDING"]),
+        lambda client, _: client.jobs(state="PENDING"),
+        "jobs --state pending",
+    ),
+    "cancel a job": CANCEL,
+    "rerun a job": Operation(
+        lambda s: job_pb.RerunJobRequest(name_or_id=s.id),
+        lambda _, s: s.handle.rerun(),
+        "rerun {0.id}",
+        fetch=get_job,
+    ),
+    "cancel a rerun": CANCEL,
+    "set a quota": Operation(
+        lambda s: quota_pb.UpdateQuotaRequest(quota={"namespace": s.name, "guarantee": {"GPU": 1}}),
+        lambda client, s: client.set_quota(s.name, guarantee={"GPU": 1}),
+        "quota set {0.name} --guarantee GPU=1",
+    ),
+    "list quotas": Operation(
+        lambda _: quota_pb.ListTeamsRequest(), lambda client, _: client.quotas(), "quota list"
+    ),
+    "remove a quota": Operation(
+        lambda s: quota_pb.SetQuotasRequest(remove=[s.name]),
+        lambda client, s: client.remove_quota(s.name),
+        "quota remove {0.name}",
+    ),
+    "usage": Operation(
+        lambda _: quota_pb.ListUsageRequest(by=["namespace", "model"]),
+        lambda client, _: client.usage(by=["namespace", "model"]),
+        "usage --by namespace,model",
+    ),
+    "events of a group": Operation(
+        lambda s: event_pb.ListEventsRequest(group=s.name),
+        lambda client, s: client.events(group=s.name),
+        "events --group {0.name}",
+        lists=True,
     ),
     "list groups": Operation(
         lambda _: pb.ListPlacementGroupsRequest(),
@@ -116,6 +210,16 @@ OPERATIONS = {
         lambda s: node_pb.UndrainNodeRequest(node_id=s.spare_node),
         lambda client, s: client.undrain_node(s.spare_node),
         "undrain {0.spare_node}",
+    ),
+    "cordon": Operation(
+        lambda s: node_pb.CordonNodeRequest(node_id=s.spare_node),
+        lambda client, s: client.cordon_node(s.spare_node),
+        "cordon {0.spare_node}",
+    ),
+    "uncordon": Operation(
+        lambda s: node_pb.UncordonNodeRequest(node_id=s.spare_node),
+        lambda client, s: client.uncordon_node(s.spare_node),
+        "uncordon {0.spare_node}",
     ),
     "create token": Operation(
         lambda s: token_pb.CreateTokenRequest(name=s.name, role="READ_ONLY"),

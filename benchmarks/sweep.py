@@ -33,6 +33,9 @@ from tests.postgres import run_postgres
 GROWTH = 10
 TOLERANCE = 2
 BATCH = 20
+TEAMS = 20
+SHAPES = [(1, 1)] * 8 + [(1, 2)] * 3 + [(1, 4), (1, 8), (1, 8), (2, 8), (4, 8)]
+"""The bundles of a team's group, and the GPUs of each."""
 
 Shares = Sequence[Sequence[Subject]]
 """The subjects of each client."""
@@ -50,17 +53,20 @@ def for_each_client(call: Callable[[Any, Subject], object], clients: list[Any], 
 
 
 def in_order(
-    cluster: LocalCluster, shares: Shares, run: Callable[[str, Shares], object], adopt=lambda: None
+    cluster: LocalCluster,
+    shares: Shares,
+    run: Callable[[str, Shares], object],
+    adopt=lambda fetch: None,
 ) -> Timings:
-    """Time a round of each operation. `adopt` gives the subjects their handles."""
+    """Time a round of each operation. `adopt` has each subject's own client fetch its handle."""
     for name, operation in OPERATIONS.items():
         taken = [share[:1] for share in shares] if operation.lists else shares
         yield name, seconds(partial(run, name, taken)) * 1000 / sum(map(len, taken))
-        if name == "create":
+        if operation.fetch:
             with cluster.client() as client:
                 for subject in itertools.chain(*shares):
-                    subject.id = client.get_placement_group(subject.name).id
-            adopt()
+                    subject.id = operation.fetch(client, subject).id
+            adopt(operation.fetch)
 
 
 def through_grpc(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> Timings:
@@ -83,21 +89,21 @@ def through_grpc(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> T
 
 
 def through_sync(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> Timings:
-    def fetch(client: gcs_client.Client, subject: Subject) -> None:
-        subject.handle = client.get_placement_group(subject.id)
+    def keep(fetch: Callable[..., Any], client: gcs_client.Client, subject: Subject) -> None:
+        subject.handle = fetch(client, subject)
 
     clients = [cleanup.enter_context(cluster.client()) for _ in shares]
     return in_order(
         cluster,
         shares,
         lambda name, taken: for_each_client(OPERATIONS[name].python, clients, taken),
-        partial(for_each_client, fetch, clients, shares),
+        lambda fetch: for_each_client(partial(keep, fetch), clients, shares),
     )
 
 
 def through_asyncio(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -> Timings:
-    async def fetch(client: gcs_client.aio.Client, subject: Subject) -> None:
-        subject.handle = await client.get_placement_group(subject.id)
+    async def keep(fetch: Callable[..., Any], client: Any, subject: Subject) -> None:
+        subject.handle = await fetch(client, subject)
 
     async def together(call: Callable[[Any, Subject], Any], taken: Shares) -> None:
         async def work(client: Any, share: Sequence[Subject]) -> None:
@@ -115,7 +121,7 @@ def through_asyncio(cluster: LocalCluster, shares: Shares, cleanup: ExitStack) -
         cluster,
         shares,
         lambda name, taken: runner.run(together(OPERATIONS[name].python, taken)),
-        lambda: runner.run(together(fetch, shares)),
+        lambda fetch: runner.run(together(partial(keep, fetch), shares)),
     )
 
 
@@ -161,6 +167,26 @@ def stores() -> Iterator[dict[str, Callable[[], dict[str, str]]]]:
         yield {"SQLite": dict, "PostgreSQL": lambda: {"store": server.new_database()}}
 
 
+def compete(cluster: LocalCluster, nodes: int, rng: random.Random) -> None:
+    """Teams with quotas ask for as many GPUs as there are, though half are taken already."""
+    share = nodes * NODE["GPU"] // TEAMS
+    for team in (f"team-{number}" for number in range(TEAMS)):
+        client, specs, asked = cluster.client(namespace=team), [], 0
+        client.set_quota(team, guarantee={"GPU": share // 4 + 1}, limit={"GPU": 4 * share + 8})
+        while asked < share:
+            count, gpus = rng.choice(SHAPES)
+            asked += count * gpus
+            spec = {
+                "bundles": [{"GPU": gpus, "CPU": gpus}] * count,
+                "fallback_options": [{"bundles": [{"GPU": gpus, "CPU": gpus}]}] * (count > 1),
+                "priority": rng.randrange(3),
+                "preemptible": rng.random() < 0.7,
+                "time_limit": rng.choice([None, 4 * 3600, 24 * 3600]),
+            }
+            specs.append(spec)
+        create_many(client, specs)
+
+
 def at_size(
     nodes: int, settings: dict[str, str], cells: Sequence[tuple[str, int]], calls: int, seed: int
 ) -> dict[tuple[str, int, str], float]:
@@ -171,6 +197,7 @@ def at_size(
         owner = cluster.client()
         populate(owner, nodes * GROUPS_PER_NODE, seed)
         create_many(owner, [{"bundles": [{"GPU": rng.randint(9, 99)}]} for _ in range(nodes)])
+        compete(cluster, nodes, rng)
         spare = cluster.add_node({"spare": 1}, simulated=True).id
         for interface, clients in cells:
             shares = [

@@ -77,7 +77,7 @@ class Cycle:
                 self._reserver.quota_changed(account)
                 self.queue.unschedulable.gates.offer(account, made_room)
             elif active.advance_scan():
-                self._pacing.charge_attempt()
+                self._pacing.charge_scan()
             # 2. Pick the next request.
             elif request := active.pop(unless=attempts.must_wait):
                 backlog = request.group.cache.answered

@@ -438,3 +438,39 @@ def test_long_searches_for_better_reservations_take_turns(world, monkeypatch):
     world.wait(10)
     times, groups = zip(*planned, strict=True)
     assert len(set(times)) == 3 and set(groups) == {group.id for group in waiting}
+
+
+@pytest.mark.parametrize(("sooner_by", "expected"), [(30, "a"), (90, "b")])
+def test_it_moves_for_a_time_limit_only_if_that_ends_a_minute_sooner(world, sooner_by, expected):
+    world.add_nodes("ab", GPU=2)
+    world.create(on("a", gpu(2)), time_limit=HOUR)
+    world.create(on("b", gpu(1)), time_limit=HOUR - sooner_by)
+    endless, gang = world.create(on("b", gpu(1))), world.create(gpu(2), priority=1)
+    world.wait(5)
+    assert reserved(gang) == ["a"]
+    world.remove(endless)
+    assert reserved(gang) == [expected]
+
+
+def test_a_group_that_a_full_table_has_no_place_for_does_not_search(world, monkeypatch):
+    soonest, planned = Forecast.soonest, set()
+
+    def noting(forecast, **keywords):
+        if keywords:  # An explanation passes none.
+            planned.add(forecast._group.id)
+        return soonest(forecast, **keywords)
+
+    monkeypatch.setattr(Forecast, "soonest", noting)
+    monkeypatch.setattr(reserver, "_RESERVATIONS", 2)
+    world.add_nodes("abcd", GPU=4)
+    running = [world.create(on(name, gpu(1))) for name in "abcd"]
+    first, second = world.create(on("a", gpu(4))), world.create(on("b", gpu(4)))
+    world.wait(10)
+    later, urgent = world.create(on("c", gpu(4))), world.create(on("d", gpu(4)), priority=1)
+    world.wait(10)
+    assert later.id not in planned
+    assert [reserved(group) for group in (urgent, first, second)] == [["d"], ["a"], []]
+    world.remove(running[0])
+    world.remove(second)
+    world.wait(10)
+    assert (first.state, reserved(later)) == ("CREATED", ["c"])

@@ -371,6 +371,23 @@ def test_a_reservation_holds_against_a_later_team_but_not_against_its_guarantee(
     assert gang.state == "CREATED" and "had borrowed" in borrower.history[-1].cause
 
 
+def test_a_reservation_takes_the_node_of_another_teams_only_once_that_is_ready(world):
+    world.add_nodes("xy", GPU=8)
+    world.set_quota("a", limit={"GPU": 8})
+    pinned = {name: option(gpu(1), on={"ray.io/node-id": name}) for name in "xy"}
+    _, _, *on_y = [world.create(pinned[name], namespace="c") for name in "xxyyy"]
+    first = world.create(gpu(8), namespace="a")
+    world.wait(10)
+    second = world.create(gpu(8), namespace="b")
+    world.wait(10)
+    world.remove(on_y.pop())
+    world.remove(on_y.pop())
+    world.wait(10)
+    assert [gang.reservation.bundles[0].node_id for gang in (first, second)] == ["x", "y"]
+    world.remove(on_y.pop())
+    assert (first.nodes, second.state) == (["y"], "PENDING")
+
+
 @pytest.mark.parametrize("team", ["a", "b"])
 def test_a_stream_within_its_guarantee_cannot_keep_an_owed_gang_waiting(world, team):
     add_gpus(world, H100=2)

@@ -8,7 +8,7 @@ would keep leaving work that is nearly done for work that has just begun.
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 
 from gcs.core.placement import Candidate
 from gcs.core.placement.node import RELEASE, Footprint, NodeCapacity, condensed
@@ -169,11 +169,11 @@ class Forecast:
     def _on_emptiest_nodes(self) -> list[Group]:
         """The groups on the nodes that have the fewest, of those that suit each option."""
         state, groups = self._state, dict[Group, None]()
-        unreserved = [node for node in state.residents if not state.reservations.waiting_on(node)]
-        unreserved.sort(key=lambda node: len(state.residents[node]))
+        by_crowd = sorted(state.residents, key=lambda node: len(state.residents[node]))
         for candidate in candidates_of(state, self._request):
             bundles = candidate.missing()
             kinds = set(bundles)
+            unreserved = filterfalse(state.reservations.waiting_on, by_crowd)
             suited = (node for node in unreserved if could_hold(state, node, kinds))
             for node in islice(suited, _SHORTLIST + 2 * len(bundles)):
                 groups |= state.residents[node]

@@ -7,6 +7,7 @@ from gcs.core.state.group import Group, Proposal
 _EVENT_STEPS = 3
 _GROUP_STEPS = 20
 _BUNDLE_STEPS = 3
+_RESERVATION_STEPS = 4
 _NODES_PER_STEP = 600
 
 _ROUND = 6_700
@@ -52,15 +53,19 @@ class Pacing:
         """Count the reconciliation of a group that has lost a node."""
         self.charge_backlog(_GROUP_STEPS + _BUNDLE_STEPS * len(group.held()))
 
-    def charge_attempt(self, searched: int = 0, backlog: bool = True) -> None:
-        """Count an attempt or a scan, and the steps of any whole slices that it took."""
-        steps = searched + _GROUP_STEPS + len(self._state.nodes) // _NODES_PER_STEP
-        self._spent += steps
+    def charge_scan(self) -> None:
+        """Count a look for the next request that some freed room may help."""
+        self.charge_backlog(self._lookup_steps())
+
+    def charge_attempt(self, searched: int, backlog: bool) -> None:
+        """Count an attempt, and the steps of any whole slices that it took."""
+        kept_off = _RESERVATION_STEPS * len(self._state.reservations.waiting)
+        self._spent += (steps := self._lookup_steps() + kept_off + searched)
         self._backlog += steps * backlog
 
     def charge_reservations(self, count: int) -> None:
         """Count the reservations that have looked at a node."""
-        self._spent += _GROUP_STEPS * count
+        self.charge_backlog(_GROUP_STEPS * count)
 
     def charge_commit(self, proposal: Proposal) -> None:
         """Count the bundles of a placement."""
@@ -83,3 +88,6 @@ class Pacing:
         """Work that can wait lets this round's callers have their replies first, but only once."""
         self._deferred = self._state.changes.must_sync and not self._deferred
         return self._deferred
+
+    def _lookup_steps(self) -> int:
+        return _GROUP_STEPS + len(self._state.nodes) // _NODES_PER_STEP

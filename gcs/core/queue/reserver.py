@@ -8,11 +8,12 @@ earlier group is in its way, so that those which wait for older work cannot use 
 import math
 from itertools import islice
 
+from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.tracker import ReservationTracker, may_reserve
-from gcs.core.slicing import SLICE, UNFINISHED, Budget, Sliced
+from gcs.core.slicing import UNFINISHED, Budget, Sliced, Unfinished
 from gcs.core.state import transitions
 from gcs.core.state.accounts import Account
 from gcs.core.state.candidates import could_use
@@ -71,12 +72,15 @@ class Reserver:
             if g.status.reservation and g.status.reservation.slots
         )
         planning = Forecast(state, self._policy, request).soonest(behind_only=ahead >= _FRONT)
-        budget = Budget()
-        while (plan := budget.run(planning, slices=1)) is UNFINISHED:
-            self._rest_until = max(self._rest_until, state.clock.now) + _REST
+        plan: Departures | Unfinished | None = UNFINISHED
+        slices = 0
+        while plan is UNFINISHED:
+            # Even the shortest search takes about a slice.
             yield
+            plan, slices = Budget().run(planning, slices=1), slices + 1
+            self._rest_until = max(self._rest_until, state.clock.now) + _REST
         tracker = self.trackers.get(group) or ReservationTracker(state, self._policy, group)
-        tracker.planned_at, tracker.plan_slices = state.clock.now, budget.spent // SLICE
+        tracker.planned_at, tracker.plan_slices = state.clock.now, slices
         if tracker.adopt(plan):
             self.trackers[group] = tracker
             self._drop_excess()
@@ -140,10 +144,13 @@ class Reserver:
         )
         self._last_visited = stretch[_FRONT - 1].position if len(stretch) >= _FRONT else None
         self._improve_some()
+        last = self._last() if len(state.reservations.waiting) >= _RESERVATIONS else None
         for number, request in enumerate(front + stretch):
             group = request.group
             if group in self.trackers or group.cache.planned_version == self._version:
                 continue
+            if last and not self._policy.precedes(request.position, self._policy.position(last)):
+                continue  # Its reservation would be the one too many.
             if state.clock.now < self._starving_at(group):
                 self._schedule_round(self._starving_at(group), promptly=number < len(front))
             elif self._could_starve(request) and (
@@ -203,6 +210,10 @@ class Reserver:
         return False
 
     def _drop_excess(self) -> None:
-        if len(waiting := self._state.reservations.waiting) > _RESERVATIONS:
-            last = max(waiting, key=lambda g: self._policy.sort_key(self._policy.position(g)))
-            transitions.drop_reservation(self._state, last)
+        if len(self._state.reservations.waiting) > _RESERVATIONS:
+            transitions.drop_reservation(self._state, self._last())
+
+    def _last(self) -> Group:
+        """Of the groups that have a reservation, the last in the queue."""
+        waiting, policy = self._state.reservations.waiting, self._policy
+        return max(waiting, key=lambda group: policy.sort_key(policy.position(group)))

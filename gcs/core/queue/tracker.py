@@ -171,10 +171,10 @@ class ReservationTracker:
 
     def _may_move_to(self, node: NodeInfo, reservation: WaitReservation) -> bool:
         """Equals leave each other's nodes alone until those are ready, or one move would set off
-        another all down the queue."""
-        state, group = self._state, self._group
+        another all down the queue. Two teams' groups outrank each other, and so are equals."""
+        state, group, outranks = self._state, self._group, self._policy.outranks
         others = [r.group for r in state.reservations.waiting_on(node)]
-        if all(self._policy.outranks(group, other) for other in others):
+        if all(outranks(group, other) and not outranks(other, group) for other in others):
             return True
         free = state.capacity.node(node.id)
         return any(free.covers(reservation.footprints[worst]) for worst in self._worst)

@@ -16,6 +16,7 @@ from gcs_common.model.quantities import GPU, UNIT, parse_resources
 from gcs_common.model.requirements import Bundle
 
 _WORTH_MOVING = 0.9
+_SECONDS_WORTH_MOVING = 60.0
 
 
 class Readiness(NamedTuple):
@@ -48,8 +49,10 @@ class Readiness(NamedTuple):
 
     def is_sooner_than(self, other: "Readiness") -> bool:
         """Whether this is better by enough to move a reservation for it."""
-        is_cheaper = self.cost < other.cost * _WORTH_MOVING
-        return self.level < other.level or (self.level == other.level and is_cheaper)
+        if self.level == other.level:
+            return self.cost < other.cost * _WORTH_MOVING
+        kind, end = self.level[:2], self.level[2:]
+        return (*kind, *(time + _SECONDS_WORTH_MOVING for time in end)) < other.level
 
     def admits_more_than(self, other: "Readiness") -> bool:
         """Whether some group may use the reserved capacity under this, and not under another."""

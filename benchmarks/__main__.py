@@ -17,6 +17,7 @@ SUITES = [
     "scale",
     "eviction",
     "teams",
+    "contention",
     "recovery",
     "machines",
     "explain",

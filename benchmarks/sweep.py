@@ -20,6 +20,7 @@ from typing import Any
 from google.protobuf import message_factory
 
 import gcs_client
+from benchmarks.contention import Teams
 from benchmarks.fleet import fleet
 from benchmarks.harness import Form, seconds
 from benchmarks.operations import OPERATIONS, Subject
@@ -33,9 +34,6 @@ from tests.postgres import run_postgres
 GROWTH = 10
 TOLERANCE = 2
 BATCH = 20
-TEAMS = 20
-SHAPES = [(1, 1)] * 8 + [(1, 2)] * 3 + [(1, 4), (1, 8), (1, 8), (2, 8), (4, 8)]
-"""The bundles of a team's group, and the GPUs of each."""
 
 Shares = Sequence[Sequence[Subject]]
 """The subjects of each client."""
@@ -167,26 +165,6 @@ def stores() -> Iterator[dict[str, Callable[[], dict[str, str]]]]:
         yield {"SQLite": dict, "PostgreSQL": lambda: {"store": server.new_database()}}
 
 
-def compete(cluster: LocalCluster, nodes: int, rng: random.Random) -> None:
-    """Teams with quotas ask for as many GPUs as there are, though half are taken already."""
-    share = nodes * NODE["GPU"] // TEAMS
-    for team in (f"team-{number}" for number in range(TEAMS)):
-        client, specs, asked = cluster.client(namespace=team), [], 0
-        client.set_quota(team, guarantee={"GPU": share // 4 + 1}, limit={"GPU": 4 * share + 8})
-        while asked < share:
-            count, gpus = rng.choice(SHAPES)
-            asked += count * gpus
-            spec = {
-                "bundles": [{"GPU": gpus, "CPU": gpus}] * count,
-                "fallback_options": [{"bundles": [{"GPU": gpus, "CPU": gpus}]}] * (count > 1),
-                "priority": rng.randrange(3),
-                "preemptible": rng.random() < 0.7,
-                "time_limit": rng.choice([None, 4 * 3600, 24 * 3600]),
-            }
-            specs.append(spec)
-        create_many(client, specs)
-
-
 def at_size(
     nodes: int, settings: dict[str, str], cells: Sequence[tuple[str, int]], calls: int, seed: int
 ) -> dict[tuple[str, int, str], float]:
@@ -197,7 +175,7 @@ def at_size(
         owner = cluster.client()
         populate(owner, nodes * GROUPS_PER_NODE, seed)
         create_many(owner, [{"bundles": [{"GPU": rng.randint(9, 99)}]} for _ in range(nodes)])
-        compete(cluster, nodes, rng)
+        Teams(cluster, nodes, rng)
         spare = cluster.add_node({"spare": 1}, simulated=True).id
         for interface, clients in cells:
             shares = [

@@ -11,6 +11,7 @@ from gcs_common.model.quotas import MODEL_PREFIX
 from gcs_protos.v1 import quota_service_pb2 as pb
 from gcs_protos.v1.node_pb2 import Node
 from gcs_protos.v1.quota_pb2 import Quota
+from gcs_protos.v1.usage_pb2 import UsagePoint
 from tests.core import invariants
 from tests.simulation.daemon import read_quotas
 from tests.simulation.disk import Disk
@@ -43,7 +44,9 @@ class JournalingDisk(Disk):
 
     def begin_term(self, at_least=0):
         self._ahead, (changed, self._last) = 0, self.journal()[-1]
-        self._ahead = max(0, changed - self.now)
+        # A new guarantee is a change of usage too, though no owner's holdings change.
+        points = [UsagePoint.FromString(point) for _, point in self.read(Table.USAGE)]
+        self._ahead = max(0, max([changed, *(point.time for point in points)]) - self.now)
         return super().begin_term(at_least)
 
     def commit(self, changes, *, sync=True):

@@ -101,6 +101,7 @@ class Cycle:
                 self._attempts.repeat(request, self._repeat(request, outcome, steps))
             return
         waiting = self.queue.park(request)
+        self._attempts.note_failed(request)
         if isinstance(outcome, Undecided):
             self._attempts.retry_later(waiting)
         yield from self.feasibility.check(waiting)

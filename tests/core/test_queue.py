@@ -365,3 +365,30 @@ def test_a_reservation_costs_no_search_while_nothing_changes(world, searches):
     world.scheduler.advance(world.now + 3600)
     run_dry(world.scheduler)
     assert not searches and large.state == "PENDING"
+
+
+def test_room_that_is_freed_at_any_point_of_a_long_failing_attempt_is_not_missed(monkeypatch):
+    def then_pausing(work):
+        def slow(*arguments, **keywords):
+            result = yield from work(*arguments, **keywords)
+            yield from range(20)
+            return result
+
+        return slow
+
+    monkeypatch.setattr(candidate, "search", then_pausing(candidate.search))
+    monkeypatch.setattr(feasibility, "search", then_pausing(feasibility.search))
+    monkeypatch.setattr(pacing, "_ROUND", 5)
+    for steps in range(30):
+        world = World()
+        world.add_node("a", CPU=2)
+        world.add_node("b", GPU=1)
+        # Its second node is offered in a round without a sync, in which the attempt goes on.
+        holder = world.create(cpu(1) + gpu(1))
+        world.autostep = False
+        waiting = world.create(cpu(2))
+        for _ in range(steps):
+            world.step()
+        world.remove(holder)
+        world.settle()
+        assert waiting.state == "CREATED"

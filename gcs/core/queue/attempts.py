@@ -61,6 +61,12 @@ class Attempts:
         for group in self._in_flight:
             self._in_flight[group] |= self._policy.may_evict(group, placed)
 
+    def note_failed(self, request: PendingRequest) -> None:
+        """A failure indexes a request anew, where a scan that is under way may not look."""
+        if request.group in self._in_flight:
+            is_offered = self._queue.unschedulable.is_being_offered(request.position)
+            self._in_flight[request.group] |= is_offered
+
     def search_steps(self, request: PendingRequest) -> int:
         """How long the next attempt may search: twice as long with each retry."""
         waiting = self._queue.class_of.get(request.group)
@@ -85,7 +91,5 @@ class Attempts:
         while self.must_wait(attempted.position) or Budget().run(work, slices=1) is UNFINISHED:
             yield
         again, request = self._in_flight.pop(attempted.group), attempted.group.cache.request
-        # Its failure indexed it by other needs, which a scan that is under way may not look at.
-        is_offered = self._queue.unschedulable.is_being_offered
-        if request and request.ready and (again or is_offered(request.position)):
+        if again and request and request.ready:
             self._queue.active.add(request)

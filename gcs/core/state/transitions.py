@@ -547,12 +547,13 @@ def _vacate(state: ClusterState, group: Group) -> None:
 def _rebook(state: ClusterState, group: Group) -> None:
     """Charge a group's team for what it holds now, and for what its planned move will add."""
     status, old, accounts = group.status, group.cache.booking, state.accounts
-    held = committed = charge_of(group.held(), state.nodes) if status.placement else ()
+    homes = {node.id: node for node in group.nodes}  # Some may have just died.
+    held = committed = charge_of(group.held(), homes) if status.placement else ()
     if status.move:
         proposal = status.move.proposal
         bundles = group.options[proposal.option_index].bundles
         added = [(bundles[index], slot) for index, slot in proposal.slots.items()]
-        replaced = dict(charge_of(group.held(group.replaced_by(proposal)), state.nodes))
+        replaced = dict(charge_of(group.held(group.replaced_by(proposal)), homes))
         gained = minus(dict(charge_of(added, state.nodes)), replaced)
         committed = tuple(plus(dict(held), gained.items()).items())
     leaving = group.cache.evictor is not None

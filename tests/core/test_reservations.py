@@ -474,3 +474,15 @@ def test_a_group_that_a_full_table_has_no_place_for_does_not_search(world, monke
     world.remove(second)
     world.wait(10)
     assert (first.state, reserved(later)) == ("CREATED", ["c"])
+
+
+def test_it_moves_to_fewer_groups_whose_time_limits_end_a_little_sooner(world):
+    world.add_nodes("ab", GPU=3)
+    for _ in range(3):
+        world.create(on("a", gpu(1)), time_limit=HOUR)
+    world.create(on("b", gpu(2)), time_limit=HOUR - 30)
+    endless, gang = world.create(on("b", gpu(1))), world.create(gpu(3), priority=1)
+    world.wait(5)
+    assert reserved(gang) == ["a"]
+    world.remove(endless)
+    assert reserved(gang) == ["b"]

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 
 from gcs.core.policy.allowance import Allowance
+from gcs.core.queue import reserver
+from gcs.core.state import transitions
 from gcs_common.model import limits
 from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.model.labels import ACCELERATOR_TYPE
@@ -371,21 +373,94 @@ def test_a_reservation_holds_against_a_later_team_but_not_against_its_guarantee(
     assert gang.state == "CREATED" and "had borrowed" in borrower.history[-1].cause
 
 
-def test_a_reservation_takes_the_node_of_another_teams_only_once_that_is_ready(world):
+def at(node_id, bundles):
+    return option(bundles, on={"ray.io/node-id": node_id})
+
+
+def reserved(*groups):
+    return ["".join(bundle.node_id for bundle in group.reservation.bundles) for group in groups]
+
+
+@pytest.mark.parametrize(("front", "expected"), [(1, "x"), (2, "y")])
+def test_only_the_first_reservations_take_another_teams_node_before_it_is_ready(
+    world, monkeypatch, front, expected
+):
     world.add_nodes("xy", GPU=8)
     world.set_quota("a", limit={"GPU": 8})
-    pinned = {name: option(gpu(1), on={"ray.io/node-id": name}) for name in "xy"}
-    _, _, *on_y = [world.create(pinned[name], namespace="c") for name in "xxyyy"]
+    _, _, *on_y = [world.create(at(name, gpu(1)), namespace="c") for name in "xxyyy"]
+    world.add_node("w", CPU=2)
+    world.create(cpu(1), namespace="c")
+    world.create(cpu(2), namespace="a")  # Takes the first place in the table.
     first = world.create(gpu(8), namespace="a")
     world.wait(10)
     second = world.create(gpu(8), namespace="b")
     world.wait(10)
-    world.remove(on_y.pop())
-    world.remove(on_y.pop())
+    monkeypatch.setattr(reserver, "_FRONT", front)
+    world.add_node("z", CPU=1)
     world.wait(10)
-    assert [gang.reservation.bundles[0].node_id for gang in (first, second)] == ["x", "y"]
+    world.remove(on_y.pop())
+    world.remove(on_y.pop())
+    assert reserved(first) == [expected]
     world.remove(on_y.pop())
     assert (first.nodes, second.state) == (["y"], "PENDING")
+
+
+def test_another_teams_smaller_groups_cannot_keep_an_owed_gang_from_the_node_that_ends_first(world):
+    world.add_nodes("xy", GPU=8)
+    world.add_nodes("klmnopqr", GPU=2)
+    world.set_quota("a", guarantee={"GPU": 8})
+    world.create(at("x", gpu(5)), namespace="c")
+    world.create(at("y", gpu(4)), namespace="c", time_limit=600)
+    world.create(at("y", gpu(3)), namespace="c", time_limit=900)
+    endless = world.create(at("y", gpu(1)), namespace="c")
+    gang = world.create(gpu(8), namespace="a")
+    world.wait(10)
+    stream = [world.create(gpu(4), namespace="b", time_limit=HOUR) for _ in range(3)]
+    world.wait(10)
+    world.remove(endless)
+    world.wait(900)
+    assert (gang.nodes, placed(stream)) == (["y"], 0)
+
+
+@pytest.fixture
+def full_table(world, monkeypatch):
+    """Team a has both places, for p and q. Nobody has reserved r."""
+    monkeypatch.setattr(reserver, "_RESERVATIONS", 2)
+    world.add_nodes("pqrs", GPU=4)
+    world.set_quota("a", limit={"GPU": 99})
+    for name in "pqr":
+        world.create(at(name, gpu(1)), namespace="c")
+    gangs = [world.create(at(name, gpu(4)), namespace="a") for name in "pq"]
+    world.wait(10)
+    return gangs
+
+
+def test_a_higher_priority_gets_a_teammates_place_in_a_full_table(world, full_table):
+    urgent = world.create(at("r", gpu(4)), namespace="a", priority=9)
+    world.wait(10)
+    assert reserved(urgent, *full_table) == ["r", "p", ""]
+
+
+def test_a_team_that_comes_to_go_first_gets_a_place_in_a_full_table(world, full_table):
+    past = world.create(at("s", gpu(2)), namespace="b")
+    world.wait(600)
+    gang = world.create(at("r", gpu(4)), namespace="b")
+    world.remove(past)
+    world.create(at("s", gpu(4)), namespace="a")
+    world.wait(10)
+    assert reserved(gang) == [""]
+    world.wait(HOUR)
+    assert reserved(gang, *full_table) == ["r", "p", ""]
+
+
+def test_a_bundle_on_a_dead_node_is_charged_to_its_model_until_it_is_given_up(world):
+    add_gpus(world, H100=1)
+    group = world.create(gpu(2))
+    world.autostep = False
+    world.kill("H100-0")
+    state = world.scheduler._state
+    transitions._rebook(state, state.groups[group.id])
+    assert state.accounts.teams["default"].held() == {"GPU": 2 * UNIT, "GPU:H100": 2 * UNIT}
 
 
 @pytest.mark.parametrize("team", ["a", "b"])

@@ -44,6 +44,10 @@ class SchedulingPolicy(ABC):
             return first.order < second.order
         return self.sort_key(first) < self.sort_key(second)
 
+    def reservation_key(self, group: Group) -> tuple[Any, ...]:
+        """Orders the groups that reserve. Unlike `precedes`, this never goes in a circle."""
+        return self.sort_key(self.position(group))
+
     def may_displace(self, group: Group, other: Group) -> bool:
         """Whether a waiting group may reserve what another has. This must never go in a circle."""
         return self.precedes(self.position(group), self.position(other))

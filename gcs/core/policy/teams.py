@@ -55,6 +55,11 @@ class TeamPolicy(PriorityPolicy):
         _, is_upgrade, sequence, *_ = position.order or (0, False, 0)
         return _SHARED + is_upgrade, *self._accounts.share(account, now), sequence
 
+    def reservation_key(self, group: Group) -> tuple[Any, ...]:
+        if not self._accounts.with_quota:
+            return super().reservation_key(group)
+        return not self.is_owed(group), self._standing(group), self.position(group).order
+
     def may_displace(self, group: Group, other: Group) -> bool:
         # One team's group may fall between two of another's, which priority orders the other way.
         return super().may_displace(group, other) and (

@@ -64,8 +64,8 @@ class Pacing:
         self._backlog += steps * backlog
 
     def charge_reservations(self, count: int) -> None:
-        """Count the reservations that have looked at a node."""
-        self.charge_backlog(_GROUP_STEPS * count)
+        """Count the reservations that a node concerned, and a little for all that it was shown."""
+        self.charge_backlog(_GROUP_STEPS * count + len(self._state.reservations.waiting))
 
     def charge_commit(self, proposal: Proposal) -> None:
         """Count the bundles of a placement."""

@@ -83,7 +83,7 @@ class Reserver:
         tracker.planned_at, tracker.plan_slices = state.clock.now, slices
         if tracker.adopt(plan):
             self.trackers[group] = tracker
-            self._drop_excess()
+            self._sort_table()
 
     def reconcile(self, group: Group) -> float:
         """Bring a group's reservation up to date. Returns when it would lapse."""
@@ -101,17 +101,18 @@ class Reserver:
         return lapses_at
 
     def node_changed(self, node: NodeInfo) -> int:
-        """Reconsider each reservation in the light of a node. Returns how many there are."""
+        """Reconsider each reservation in the light of a node. Returns how many it concerns."""
         if self._usability_changes != self._state.usability_changes:
             self._usability_changes = self._state.usability_changes
             self._note_change()
+        concerned = 0
         for group, tracker in self.trackers.items():
-            tracker.node_changed(node)
+            concerned += tracker.node_changed(node)
             if tracker.needs_plan:
                 self._plan_at_attempt(group)
             elif tracker.could_improve:
                 self._schedule_round()
-        return len(self.trackers)
+        return concerned
 
     def quota_changed(self, account: Account | None) -> None:
         """Reconsider the reservations of quota, in the light of a team's account or of all."""
@@ -143,15 +144,16 @@ class Reserver:
             feasible(self._last_visited or Position("", ()), _FRONT) if len(front) >= _FRONT else []
         )
         self._last_visited = stretch[_FRONT - 1].position if len(stretch) >= _FRONT else None
+        last, key = self._sort_table(), self._policy.reservation_key
         self._improve_some()
-        last = self._last() if len(state.reservations.waiting) >= _RESERVATIONS else None
         for number, request in enumerate(front + stretch):
             group = request.group
             if group in self.trackers or group.cache.planned_version == self._version:
                 continue
-            if last and not self._policy.precedes(request.position, self._policy.position(last)):
-                continue  # Its reservation would be the one too many.
-            if state.clock.now < self._starving_at(group):
+            if last and key(last) < key(group):
+                # Its reservation would be the one too many, until the order of teams changes.
+                self._schedule_round(state.clock.now + _SHARES_INTERVAL)
+            elif state.clock.now < self._starving_at(group):
                 self._schedule_round(self._starving_at(group), promptly=number < len(front))
             elif self._could_starve(request) and (
                 number < len(front) or self._was_overtaken(request)
@@ -209,11 +211,13 @@ class Reserver:
                 return True
         return False
 
-    def _drop_excess(self) -> None:
-        if len(self._state.reservations.waiting) > _RESERVATIONS:
-            transitions.drop_reservation(self._state, self._last())
-
-    def _last(self) -> Group:
-        """Of the groups that have a reservation, the last in the queue."""
-        waiting, policy = self._state.reservations.waiting, self._policy
-        return max(waiting, key=lambda group: policy.sort_key(policy.position(group)))
+    def _sort_table(self) -> Group | None:
+        """Mark the first reservations and drop any excess. Returns the last of a full table."""
+        waiting = self._state.reservations.waiting
+        groups = sorted(waiting, key=self._policy.reservation_key)
+        on_nodes = (self.trackers[g] for g in groups if g in self.trackers and waiting[g].nodes)
+        for place, tracker in enumerate(on_nodes):
+            tracker.set_at_front(place < _FRONT)
+        for group in groups[_RESERVATIONS:]:
+            transitions.drop_reservation(self._state, group)
+        return groups[_RESERVATIONS - 1] if len(groups) >= _RESERVATIONS else None

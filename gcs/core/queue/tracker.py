@@ -35,6 +35,7 @@ class ReservationTracker:
         """Whether a search might find nodes that will be ready sooner."""
         self.planned_at, self.plan_slices = 0.0, 0
         """When the last search was, and how long it took."""
+        self._at_front = True
         self._candidate: Candidate | None = None
         self._by_node: dict[NodeInfo, Readiness] = {}
         self._worst: list[NodeInfo] = []
@@ -83,14 +84,22 @@ class ReservationTracker:
             transitions.lapse_reservation(state, group)
         return lapses_at
 
-    def node_changed(self, node: NodeInfo) -> None:
-        """Judge a reserved node again, or see whether another has become better."""
+    def set_at_front(self, at_front: bool) -> None:
+        """Say whether it is among the first, which alone may take the nodes of other teams."""
+        self.could_improve |= at_front and not self._at_front and bool(self._worst)
+        self._at_front = at_front
+
+    def node_changed(self, node: NodeInfo) -> bool:
+        """Judge a reserved node again, or see whether another has become better.
+
+        Returns whether the node is of any concern.
+        """
         reservation = self._state.reservations.waiting.get(self._group)
         if self.needs_plan or not (reservation and reservation.nodes and self._candidate):
-            return
+            return False
         request, whole = self._request, not self._candidate.fixed
         if node not in reservation.nodes and not could_use(self._state, request, [node]):
-            return
+            return False
         forecast = Forecast(self._state, self._policy, request)
         if node in reservation.nodes:
             if judged := forecast.on_node(node, reservation.footprints[node], whole):
@@ -103,8 +112,9 @@ class ReservationTracker:
                 judged = forecast.on_node(node, reservation.footprints[worst], whole)
                 if judged and judged[1].is_sooner_than(self._by_node[worst]):
                     if self._swap(worst, node, judged[1]):
-                        return
+                        break
                     self.could_improve = True
+        return True
 
     def is_outdated(self) -> bool:
         """Whether quota no longer allows its nodes, or no longer holds back one that has none."""
@@ -171,10 +181,10 @@ class ReservationTracker:
 
     def _may_move_to(self, node: NodeInfo, reservation: WaitReservation) -> bool:
         """Equals leave each other's nodes alone until those are ready, or one move would set off
-        another all down the queue. Two teams' groups outrank each other, and so are equals."""
+        another all down the queue. Behind the front, two teams' groups count as equals too."""
         state, group, outranks = self._state, self._group, self._policy.outranks
         others = [r.group for r in state.reservations.waiting_on(node)]
-        if all(outranks(group, other) and not outranks(other, group) for other in others):
+        if all(outranks(group, o) and (self._at_front or not outranks(o, group)) for o in others):
             return True
         free = state.capacity.node(node.id)
         return any(free.covers(reservation.footprints[worst]) for worst in self._worst)

@@ -49,8 +49,8 @@ class Readiness(NamedTuple):
 
     def is_sooner_than(self, other: "Readiness") -> bool:
         """Whether this is better by enough to move a reservation for it."""
-        if self.level == other.level:
-            return self.cost < other.cost * _WORTH_MOVING
+        if self.level <= other.level and self.cost < other.cost * _WORTH_MOVING:
+            return True
         kind, end = self.level[:2], self.level[2:]
         return (*kind, *(time + _SECONDS_WORTH_MOVING for time in end)) < other.level
 

@@ -18,6 +18,7 @@ from tests.waiting import eventually
 def loop(config):
     """Saves each step, and adds a line to a file. It ends when another file says how."""
     import ray.train
+    from ray.train.collective import broadcast_from_rank_zero
 
     folder, first = Path(config["folder"]), 0
     context = ray.train.get_context()
@@ -33,7 +34,8 @@ def loop(config):
             ray.train.report({"step": step}, saved)
         if (folder / "fail").exists():
             raise ArithmeticError("the loss is NaN")
-        if (folder / "finish").exists():
+        # All must end at the same step, or the others wait for ever in their next report.
+        if broadcast_from_rank_zero((folder / "finish").exists()):
             return
 
 

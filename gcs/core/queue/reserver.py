@@ -8,12 +8,11 @@ earlier group is in its way, so that those which wait for older work cannot use 
 import math
 from itertools import islice
 
-from gcs.core.policy.departures import Departures
 from gcs.core.policy.interface import SchedulingPolicy
 from gcs.core.policy.readiness import Forecast
 from gcs.core.queue.queue import SchedulingQueue
 from gcs.core.queue.tracker import ReservationTracker, may_reserve
-from gcs.core.slicing import UNFINISHED, Budget, Sliced, Unfinished
+from gcs.core.slicing import UNFINISHED, Budget, Sliced
 from gcs.core.state import transitions
 from gcs.core.state.accounts import Account
 from gcs.core.state.candidates import could_use
@@ -72,13 +71,13 @@ class Reserver:
             if g.status.reservation and g.status.reservation.slots
         )
         planning = Forecast(state, self._policy, request).soonest(behind_only=ahead >= _FRONT)
-        plan: Departures | Unfinished | None = UNFINISHED
         slices = 0
-        while plan is UNFINISHED:
-            # Even the shortest search takes about a slice.
-            yield
-            plan, slices = Budget().run(planning, slices=1), slices + 1
+        while True:
+            yield  # Even the shortest search takes about a slice.
+            slices += 1
             self._rest_until = max(self._rest_until, state.clock.now) + _REST
+            if (plan := Budget().run(planning, slices=1)) is not UNFINISHED:
+                break
         tracker = self.trackers.get(group) or ReservationTracker(state, self._policy, group)
         tracker.planned_at, tracker.plan_slices = state.clock.now, slices
         if tracker.adopt(plan):

@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from gcs_common.model.errors import FailedPrecondition, NotFound
-from tests.core.world import cpu, gpu, option
+from tests.core.world import at, cpu, gpu, option
 
 
 def on_fallback(world, **policy):
@@ -241,7 +241,7 @@ def test_overlapping_requests_resolve_by_one_table(world, first, second):
     requests = {
         "REMOVAL": lambda: world.remove(group),
         "PAUSE": lambda: group.state == "REMOVED" or world.pause(group),
-        "EVICTION": lambda: world.create(option(cpu(4), on={"ray.io/node-id": "a"}), priority=1),
+        "EVICTION": lambda: world.create(at("a", cpu(4)), priority=1),
         "DRAIN": lambda: world.drain("a", 25),
         "OVERDUE_REPAIR": lambda: world.kill("b"),
         "UPGRADE": lambda: world.add_node("gpu", GPU=1),

@@ -7,7 +7,7 @@ import pytest
 from gcs.core import GroupSpec, Phase
 from gcs.core.placement import DEFAULT_BUDGET, Undecided, candidate
 from gcs.core.queue import feasibility, index, pacing
-from tests.core.world import Handle, World, cpu, gpu, option, requirements
+from tests.core.world import Handle, World, at, cpu, gpu, option, requirements
 
 
 @pytest.fixture
@@ -298,7 +298,7 @@ def test_nodes_are_held_where_the_work_is_short(world):
     lasting = world.create(cpu(1))
     world.create(cpu(2))
     busy = lasting.nodes[0]
-    world.create(option(cpu(world.free(busy)["CPU"]), on={"ray.io/node-id": busy}))
+    world.create(at(busy, cpu(world.free(busy)["CPU"])))
     large, waited = run_stream(world, lambda: world.create(cpu(4)), seconds=30)
     assert large.nodes and large.nodes != [busy] and waited < 15
 

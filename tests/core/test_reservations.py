@@ -6,13 +6,9 @@ from gcs.core.policy.readiness import Forecast
 from gcs.core.queue import reserver
 from gcs_common.model.errors import FailedPrecondition
 from gcs_protos.v1.history_pb2 import GroupEvent
-from tests.core.world import World, cpu, gpu, option
+from tests.core.world import World, at, cpu, gpu, option
 
 HOUR, DAY = 3600, 86400
-
-
-def on(node_id, bundles):
-    return option(bundles, on={"ray.io/node-id": node_id})
 
 
 def reserved(group):
@@ -77,8 +73,8 @@ def test_a_preemptible_blocker_does_not_count_as_older_work(world):
 
 def test_a_reservation_covers_no_more_than_is_needed(world):
     world.add_nodes("ab", GPU=8, CPU=8)
-    world.create(on("a", gpu(1)))
-    holder = world.create(on("b", gpu(8)))
+    world.create(at("a", gpu(1)))
+    holder = world.create(at("b", gpu(8)))
     gang = world.create(option([{"GPU": 4, "CPU": 2}] * 2, "STRICT_SPREAD"), priority=1)
     world.wait(5)
     assert dict(world.scheduler.node_record("a").resources_reserved) == {"GPU": 4, "CPU": 2}
@@ -101,8 +97,8 @@ def test_a_whole_gpu_is_kept_from_a_stream_of_fractions(world):
 def test_it_moves_to_a_node_that_has_come_nearer_before_the_backlog_refills_it(world):
     world.add_nodes("ab", GPU=8)
     for size in (4, 2, 2):
-        world.create(on("a", gpu(size)))
-    large, *small = (world.create(on("b", gpu(size))) for size in (5, 1, 1, 1))
+        world.create(at("a", gpu(size)))
+    large, *small = (world.create(at("b", gpu(size))) for size in (5, 1, 1, 1))
     gang = world.create(gpu(8), priority=1)
     world.wait(5)
     assert reserved(gang) == ["a"]
@@ -117,9 +113,9 @@ def test_it_moves_to_a_node_that_has_come_nearer_before_the_backlog_refills_it(w
 def test_it_waits_where_time_limits_end_first_and_takes_whatever_fits_sooner(world):
     world.add_nodes("ab", GPU=2)
     world.add_node("c", CPU=1)
-    world.create(on("a", gpu(2)), time_limit=2 * HOUR)
+    world.create(at("a", gpu(2)), time_limit=2 * HOUR)
     for _ in range(2):
-        world.create(on("b", gpu(1)), time_limit=HOUR)
+        world.create(at("b", gpu(1)), time_limit=HOUR)
     holder, gang = world.create(cpu(1)), world.create(gpu(2), cpu(1), priority=1)
     world.wait(5)
     assert reserved(gang) == ["b"]
@@ -132,7 +128,7 @@ def test_it_keeps_to_the_topology(world):
         world.add_node(node_id, {"rack": "x" if node_id in "ab" else "y"}, GPU=4)
     for node_id, count in zip("abcd", (1, 4, 2, 2), strict=True):
         for _ in range(count):
-            world.create(on(node_id, gpu(1)))
+            world.create(at(node_id, gpu(1)))
     gang = world.create(option(gpu(4, 4), topology={"rack": "STRICT_PACK"}), priority=1)
     world.wait(5)
     assert reserved(gang) == ["c", "d"]
@@ -258,11 +254,11 @@ def test_after_a_lapse_it_avoids_the_work_that_never_ends(world):
     world.remove(gang)
     gang = world.create(gpu(4), priority=100)
     world.pause(gang)
-    busy = [world.create(on("b", gpu(1)), priority=200) for _ in range(4)]
+    busy = [world.create(at("b", gpu(1)), priority=200) for _ in range(4)]
     world.resume(gang)
     world.wait(DAY / 2)
     for group in busy:
-        world.create(on("b", gpu(1)), priority=200)
+        world.create(at("b", gpu(1)), priority=200)
         world.remove(group)
     assert reserved(gang) == ["a"]
     world.wait(DAY)
@@ -290,7 +286,7 @@ def test_each_of_many_gangs_has_nodes_of_its_own(world):
     nodes = [f"n{number:02}" for number in range(20)]
     world.add_nodes(nodes, GPU=2)
     for node_id in nodes:
-        world.create(on(node_id, gpu(1)))
+        world.create(at(node_id, gpu(1)))
     gangs = [world.create(gpu(2), priority=1) for _ in range(3)]
     world.wait(10)
     assert len({node_id for gang in gangs for node_id in reserved(gang)}) == 3
@@ -363,14 +359,14 @@ def test_a_repair_that_is_in_nobodys_way_is_kept_out_like_any_later_group(world)
 
 def test_a_gang_that_is_stuck_behind_older_work_keeps_no_equal_from_reserving(world):
     world.add_nodes("ab", GPU=2)
-    world.create(on("a", gpu(1)))
-    older = world.create(on("b", gpu(1)))
+    world.create(at("a", gpu(1)))
+    older = world.create(at("b", gpu(1)))
     stuck, next_ = world.create(gpu(2, 2)), world.create(gpu(2))
-    passer = world.create(on("b", gpu(1)))
+    passer = world.create(at("b", gpu(1)))
     world.remove(older)
     world.wait(60)
     assert (reserved(stuck), reserved(next_)) == (["a", "b"], ["b"])
-    assert world.create(on("b", gpu(1))).state == "PENDING"
+    assert world.create(at("b", gpu(1))).state == "PENDING"
     world.remove(passer)
     assert next_.state == "CREATED"
 
@@ -378,10 +374,10 @@ def test_a_gang_that_is_stuck_behind_older_work_keeps_no_equal_from_reserving(wo
 def test_a_reservation_is_for_the_option_that_will_be_ready_first(world):
     world.add_node("a", GPU=4)
     world.add_node("b", GPU=2)
-    primary = [world.create(on("a", gpu(1))) for _ in range(4)]
+    primary = [world.create(at("a", gpu(1))) for _ in range(4)]
     for _ in range(2):
-        world.create(on("b", gpu(1)))
-    gang = world.create(on("a", gpu(4)), on("b", gpu(2)), priority=1)
+        world.create(at("b", gpu(1)))
+    gang = world.create(at("a", gpu(4)), at("b", gpu(2)), priority=1)
     world.wait(5)
     assert reserved(gang) == ["b"]
     for group in primary[1:]:
@@ -430,7 +426,7 @@ def test_long_searches_for_better_reservations_take_turns(world, monkeypatch):
 
     monkeypatch.setattr(Forecast, "soonest", slowly)
     world.add_nodes("abcd", GPU=4)
-    *_, last = [world.create(on(name, gpu(1))) for name in "abcddd"]
+    *_, last = [world.create(at(name, gpu(1))) for name in "abcddd"]
     waiting = [world.create(gpu(4), gpu(4), priority=1) for _ in range(3)]
     world.wait(10)
     planned.clear()
@@ -443,9 +439,9 @@ def test_long_searches_for_better_reservations_take_turns(world, monkeypatch):
 @pytest.mark.parametrize(("sooner_by", "expected"), [(30, "a"), (90, "b")])
 def test_it_moves_for_a_time_limit_only_if_that_ends_a_minute_sooner(world, sooner_by, expected):
     world.add_nodes("ab", GPU=2)
-    world.create(on("a", gpu(2)), time_limit=HOUR)
-    world.create(on("b", gpu(1)), time_limit=HOUR - sooner_by)
-    endless, gang = world.create(on("b", gpu(1))), world.create(gpu(2), priority=1)
+    world.create(at("a", gpu(2)), time_limit=HOUR)
+    world.create(at("b", gpu(1)), time_limit=HOUR - sooner_by)
+    endless, gang = world.create(at("b", gpu(1))), world.create(gpu(2), priority=1)
     world.wait(5)
     assert reserved(gang) == ["a"]
     world.remove(endless)
@@ -463,10 +459,10 @@ def test_a_group_that_a_full_table_has_no_place_for_does_not_search(world, monke
     monkeypatch.setattr(Forecast, "soonest", noting)
     monkeypatch.setattr(reserver, "_RESERVATIONS", 2)
     world.add_nodes("abcd", GPU=4)
-    running = [world.create(on(name, gpu(1))) for name in "abcd"]
-    first, second = world.create(on("a", gpu(4))), world.create(on("b", gpu(4)))
+    running = [world.create(at(name, gpu(1))) for name in "abcd"]
+    first, second = world.create(at("a", gpu(4))), world.create(at("b", gpu(4)))
     world.wait(10)
-    later, urgent = world.create(on("c", gpu(4))), world.create(on("d", gpu(4)), priority=1)
+    later, urgent = world.create(at("c", gpu(4))), world.create(at("d", gpu(4)), priority=1)
     world.wait(10)
     assert later.id not in planned
     assert [reserved(group) for group in (urgent, first, second)] == [["d"], ["a"], []]
@@ -479,9 +475,9 @@ def test_a_group_that_a_full_table_has_no_place_for_does_not_search(world, monke
 def test_it_moves_to_fewer_groups_whose_time_limits_end_a_little_sooner(world):
     world.add_nodes("ab", GPU=3)
     for _ in range(3):
-        world.create(on("a", gpu(1)), time_limit=HOUR)
-    world.create(on("b", gpu(2)), time_limit=HOUR - 30)
-    endless, gang = world.create(on("b", gpu(1))), world.create(gpu(3), priority=1)
+        world.create(at("a", gpu(1)), time_limit=HOUR)
+    world.create(at("b", gpu(2)), time_limit=HOUR - 30)
+    endless, gang = world.create(at("b", gpu(1))), world.create(gpu(3), priority=1)
     world.wait(5)
     assert reserved(gang) == ["a"]
     world.remove(endless)

@@ -12,7 +12,7 @@ from gcs_common.model.errors import FailedPrecondition, InvalidArgument
 from gcs_common.model.labels import ACCELERATOR_TYPE
 from gcs_common.model.quantities import UNIT
 from gcs_protos.v1.explanation_pb2 import OptionExplanation
-from tests.core.world import cpu, gpu, option
+from tests.core.world import at, cpu, gpu, option
 
 HOUR, WEEK = 3600, 7 * 86400
 
@@ -371,10 +371,6 @@ def test_a_reservation_holds_against_a_later_team_but_not_against_its_guarantee(
     assert (gang.state, borrower.epoch, owed.epoch) == ("PENDING", 1, 1)
     world.remove(owed)
     assert gang.state == "CREATED" and "had borrowed" in borrower.history[-1].cause
-
-
-def at(node_id, bundles):
-    return option(bundles, on={"ray.io/node-id": node_id})
 
 
 def reserved(*groups):

@@ -39,6 +39,10 @@ def option(bundles, strategy=None, on=None, topology=None, **fields):
     )
 
 
+def at(node_id, bundles):
+    return option(bundles, on={"ray.io/node-id": node_id})
+
+
 def requirements(*options, **policy):
     """Each option is an `option(...)`, or just its bundles."""
     options = [option(given) if isinstance(given, list) else given for given in options]
